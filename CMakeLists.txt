@@ -1,0 +1,21 @@
+cmake_minimum_required(VERSION 3.25)
+project(keel VERSION 0.1.0 LANGUAGES C CXX)
+
+option(KEEL_TESTS "Build the tests" OFF)
+option(KEEL_CUDA "Build the CUDA backend if nvcc is found" ON)
+option(KEEL_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
+option(KEEL_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
+
+include(cmake/toolchain.cmake)
+include(third_party/dependencies.cmake)
+
+# A folder may include only from those before it.
+foreach(layer core recipe backend data comm model optim checkpoint monitor train)
+  add_subdirectory(lib/${layer})
+endforeach()
+add_subdirectory(apps/keel)
+
+if(KEEL_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,45 @@
+# Compiler settings, and the function that declares each of Keel's libraries.
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+find_program(KEEL_CCACHE ccache)
+if(KEEL_CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${KEEL_CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${KEEL_CCACHE})
+endif()
+
+set(host_flags -Wall -Wextra -Wshadow -Wno-missing-field-initializers -fno-math-errno)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # GCC 12 reports overlap in plain std::string concatenation (GCC bug 105329).
+  list(APPEND host_flags -Wno-restrict)
+endif()
+if(KEEL_WARNINGS_AS_ERRORS)
+  list(APPEND host_flags -Werror)
+endif()
+
+# -O2 builds a third faster than -O3, and the hot loops are vectorised by hand.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+if(KEEL_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1")
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  list(APPEND host_flags ${sanitizers})
+  add_link_options(${sanitizers})
+  add_compile_definitions(KEEL_SANITIZE)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${host_flags}>")
+
+# keel_library(NAME SOURCES ... [PUBLIC libraries...] [PRIVATE libraries...]) makes the target keel_NAME.
+function(keel_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PUBLIC;PRIVATE")
+  add_library(keel_${name} STATIC ${arg_SOURCES})
+  target_include_directories(keel_${name} PUBLIC ${PROJECT_SOURCE_DIR}/lib)
+  target_link_libraries(keel_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+endfunction()

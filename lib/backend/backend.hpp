@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "backend/device_info.hpp"
+#include "backend/operations.hpp"
+#include "core/arena.hpp"
+
+namespace keel {
+
+// One device's memory and arithmetic. Calls take effect in order, but may return before they have.
+class Backend : public Memory {
+ public:
+  virtual const DeviceInfo& info() const = 0;
+
+  // `scratch` has scratch_bytes(info(), operation) bytes of any content, and is left out if that is 0.
+  virtual void run(const Operation& operation, const Tensor& scratch) = 0;
+
+  // The caller may reuse `source` at once.
+  virtual void upload(std::span<const std::byte> source, const Tensor& destination) = 0;
+  // Waits for all earlier calls, and throws if any of them failed.
+  virtual void download(const Tensor& source, std::span<std::byte> destination) = 0;
+};
+
+}  // namespace keel

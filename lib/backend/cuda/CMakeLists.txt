@@ -1,0 +1,1 @@
+keel_library(cuda SOURCES absent.cpp PUBLIC keel_backend)

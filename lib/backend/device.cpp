@@ -1,0 +1,38 @@
+#include "backend/device.hpp"
+
+#include "backend/cpu/scratch.hpp"
+#include "backend/cuda/scratch.hpp"
+#include "core/error.hpp"
+
+namespace keel {
+namespace {
+
+int64_t scratch_bytes(const DeviceInfo& device, const Operation& operation) {
+  return device.kind == DeviceKind::cpu ? cpu::scratch_bytes(device, operation)
+                                        : cuda::scratch_bytes(device, operation);
+}
+
+}  // namespace
+
+Tensor Device::zeros(DType dtype, int64_t rows, int64_t cols, Part part) {
+  Tensor tensor = empty(dtype, rows, cols, part);
+  run(op::Fill{.out = tensor});
+  return tensor;
+}
+
+void Device::run(const Operation& operation) {
+  const int64_t bytes = scratch_bytes(info(), operation);
+  backend_.run(operation, bytes > 0 ? empty(DType::byte, 1, bytes, Part::scratch) : Tensor());
+}
+
+void Device::upload(std::span<const std::byte> source, const Tensor& destination) {
+  KEEL_CHECK(destination.contiguous() && destination.bytes() == std::ssize(source));
+  backend_.upload(source, destination);
+}
+
+void Device::download(const Tensor& source, std::span<std::byte> destination) {
+  KEEL_CHECK(source.contiguous() && source.bytes() == std::ssize(destination));
+  backend_.download(source, destination);
+}
+
+}  // namespace keel

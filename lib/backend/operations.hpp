@@ -1,0 +1,267 @@
+#pragma once
+
+// Everything that a model asks of a device. The caller allocates the outputs.
+//
+// Activations and weights have the run's working dtype, fp32 or bf16; arithmetic is in fp32 and each result is
+// rounded once. Gradients of parameters are fp32, and are added to. Activations are [tokens, features], sample after
+// sample. A vector is one row. A tensor is contiguous unless marked strided, and may have any size.
+
+#include <cstdint>
+#include <string_view>
+#include <variant>
+
+#include "backend/dropout.hpp"
+#include "core/kinds.hpp"
+#include "core/tensor.hpp"
+
+namespace keel::op {
+
+// Row r is the micro-batch's token t = first_token + r: position t % seq_length of its sample t / seq_length.
+struct TokenRows {
+  int64_t seq_length = 1;
+  int64_t first_token = 0;
+};
+
+struct Dropout {
+  float probability = 0;  // 0 is off
+  PhiloxKey key;
+  Tensor state;  // a PassState
+
+  explicit operator bool() const { return probability > 0; }
+  uint32_t threshold() const { return static_cast<uint32_t>(static_cast<double>(probability) * 0x1p32); }
+  float keep_scale() const { return 1 / (1 - probability); }
+};
+
+struct Fill {
+  static constexpr std::string_view kName = "fill";
+  Tensor out;  // fp32, or any dtype if `value` is 0
+  float value = 0;
+};
+
+// fp32 to the working dtype.
+struct Round {
+  static constexpr std::string_view kName = "round";
+  Tensor x;
+  Tensor out;
+};
+
+// total += the sum of x, or of its squares.
+struct Sum {
+  static constexpr std::string_view kName = "sum";
+  Tensor x;  // fp32
+  bool squares = false;
+  Tensor total;  // fp64 [1]
+};
+
+// out = a b + bias, or out += a b. All three matrices may be strided. At most one of a and b is transposed.
+struct Matmul {
+  static constexpr std::string_view kName = "matmul";
+  Tensor a;
+  bool transpose_a = false;
+  Tensor b;
+  bool transpose_b = false;
+  Tensor bias;  // optional; needs `out` in the working dtype, and no `accumulate`
+  Tensor out;   // the working dtype or fp32
+  bool accumulate = false;
+
+  int64_t depth() const { return transpose_a ? a.rows() : a.cols(); }
+};
+
+// d_bias += the sum of the rows of d_out.
+struct BiasGradient {
+  static constexpr std::string_view kName = "bias_gradient";
+  Tensor d_out;
+  Tensor d_bias;
+};
+
+// sum = residual + dropout(branch); out = norm(sum) * gain + bias. The norm reads `sum` as it was stored, rounded.
+struct AddNorm {
+  static constexpr std::string_view kName = "add_norm";
+  NormKind kind{};
+  float eps = 0;
+  Tensor residual;  // optional
+  Tensor branch;
+  Dropout dropout;
+  TokenRows rows;
+  Tensor gain;
+  Tensor bias;  // optional
+  Tensor sum;   // may be `branch` itself
+  Tensor out;
+  Tensor moments;  // fp32 [tokens, 2]: the mean (0 for RMSNorm) and the reciprocal of the deviation
+};
+
+struct AddNormBackward {
+  static constexpr std::string_view kName = "add_norm_backward";
+  NormKind kind{};
+  Tensor sum;
+  Tensor moments;
+  Tensor gain;
+  Dropout dropout;
+  TokenRows rows;
+  Tensor d_out;
+  Tensor d_sum;       // optional: what later layers pass down the residual stream
+  Tensor d_residual;  // = d_sum + the norm's share; may be `d_sum` or `d_out` itself
+  Tensor d_branch;    // given only with dropout; without it, this would equal d_residual
+  Tensor d_gain;
+  Tensor d_bias;  // optional
+};
+
+// For SwiGLU, x is [tokens, 2 f], gate then up, and out = silu(gate) * up.
+struct Activation {
+  static constexpr std::string_view kName = "activation";
+  ActivationKind kind{};
+  Tensor x;
+  Tensor out;
+};
+
+struct ActivationBackward {
+  static constexpr std::string_view kName = "activation_backward";
+  ActivationKind kind{};
+  Tensor x;
+  Tensor d_out;
+  Tensor d_x;  // may be `x` itself
+};
+
+// Turns each head's pairs (j, j + size / 2) in place: (x, y) becomes (x cos - y sin, y cos + x sin).
+struct Rope {
+  static constexpr std::string_view kName = "rope";
+  Tensor x;      // strided [tokens, heads * size]
+  Tensor table;  // fp32 [positions, size]: size / 2 cosines, then as many sines
+  TokenRows rows;
+  bool backward = false;  // turns the other way
+};
+
+// Query i stands at position query_offset + i, and sees the keys up to that position.
+struct CausalMask {
+  int64_t query_offset = 0;
+};
+
+// What both passes of attention share. Query head h reads key and value head h / (heads / kv_heads).
+struct AttentionInputs {
+  int64_t samples = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t first_head = 0;  // the global number of head 0, for dropout
+  float scale = 0;         // positive; applied in fp32 after the dot product
+  CausalMask mask;
+  Dropout dropout;  // drawn by position, not by the query's index
+  Tensor q;         // strided [samples * query_length, heads * key_size]
+  Tensor k;         // strided [samples * key_length, kv_heads * key_size]
+  Tensor v;         // strided [samples * key_length, kv_heads * value_size]
+
+  int64_t query_length() const { return q.rows() / samples; }
+  int64_t key_length() const { return k.rows() / samples; }
+  int64_t key_size() const { return k.cols() / kv_heads; }
+  int64_t value_size() const { return v.cols() / kv_heads; }
+};
+
+// What forward leaves for backward.
+struct AttentionOutputs {
+  Tensor out;          // [samples * query_length, heads * value_size]
+  Tensor remainder;    // bytes, shaped as `out`: what its rounding lost, in the backend's own coding; not for fp32
+  Tensor log_sum_exp;  // fp32 [samples * heads, query_length], in the backend's own units
+};
+
+struct Attention {
+  static constexpr std::string_view kName = "attention";
+  AttentionInputs in;
+  AttentionOutputs result;
+  Tensor max_logit;  // optional, fp32 [heads]: raised to each head's largest scaled, visible logit
+};
+
+struct AttentionBackward {
+  static constexpr std::string_view kName = "attention_backward";
+  AttentionInputs in;
+  AttentionOutputs result;
+  Tensor d_out;
+  Tensor d_q;  // these three are strided, and overwritten
+  Tensor d_k;
+  Tensor d_v;
+  bool deterministic = false;  // else a GPU may add up d_q in any order
+};
+
+// out = table[id - first_id] + position_table[position]. An id that the table does not hold gives no first term.
+struct Embedding {
+  static constexpr std::string_view kName = "embedding";
+  Tensor ids;  // int32 [tokens]
+  int64_t first_id = 0;
+  Tensor table;
+  Tensor position_table;  // optional
+  int64_t seq_length = 0;
+  Tensor out;
+};
+
+struct EmbeddingBackward {
+  static constexpr std::string_view kName = "embedding_backward";
+  Tensor ids;
+  Tensor by_id;  // int32 [tokens]: indices into `ids`, sorted by id and then by index
+  int64_t first_id = 0;
+  int64_t seq_length = 0;  // divides the count of tokens
+  Tensor d_out;
+  Tensor d_table;
+  Tensor d_position_table;  // optional
+};
+
+// Logits for the ids first_id to first_id + ids - 1. Further columns are padding, and take no part.
+struct Logits {
+  Tensor values;  // [tokens, ids or more]
+  int64_t first_id = 0;
+  int64_t ids = 0;
+  Tensor targets;  // int32 [tokens]; a negative one marks a token that is not counted
+};
+
+// The first half of cross-entropy. Ranks that hold other ids combine their statistics before the second.
+struct LogitStatistics {
+  static constexpr std::string_view kName = "logit_statistics";
+  Logits logits;
+  // fp32 [tokens, 3]: the largest logit, the sum of exp(logit - largest), and the target's logit (0 if not held).
+  Tensor statistics;
+};
+
+struct CrossEntropy {
+  static constexpr std::string_view kName = "cross_entropy";
+  Logits logits;
+  Tensor statistics;
+  Tensor losses;  // fp32 [tokens]; 0 for a token that is not counted
+  // Optional, a PassState. With it, the logits are overwritten by gradient_scale times their gradient; padding and
+  // tokens that are not counted get 0.
+  Tensor state;
+};
+
+// One step of torch.optim.AdamW over a flat bucket. It leaves the gradient zero, ready for the next step.
+struct AdamW {
+  static constexpr std::string_view kName = "adamw";
+  Tensor gradient;  // these four are fp32
+  Tensor master;
+  Tensor first_moment;
+  Tensor second_moment;
+  Tensor working;       // optional: gets the new master, rounded
+  int64_t decayed = 0;  // weight decay applies to this many elements from the start
+
+  struct Factors {
+    float gradient_scale = 1;  // g = gradient_scale * gradient
+    float beta1 = 0;
+    float one_minus_beta1 = 0;  // rounded on its own: 1 - beta in fp32 would lose digits
+    float beta2 = 0;
+    float one_minus_beta2 = 0;
+    // master = master * decay - step_size * m / (sqrt(v) * second_correction + eps)
+    float decay = 1;
+    float step_size = 0;
+    float second_correction = 1;
+    float eps = 0;
+  } factors;
+};
+
+}  // namespace keel::op
+
+namespace keel {
+
+using Operation = std::variant<op::Fill, op::Round, op::Sum, op::Matmul, op::BiasGradient, op::AddNorm,
+                               op::AddNormBackward, op::Activation, op::ActivationBackward, op::Rope, op::Attention,
+                               op::AttentionBackward, op::Embedding, op::EmbeddingBackward, op::LogitStatistics,
+                               op::CrossEntropy, op::AdamW>;
+
+// The largest key or value size that every backend takes.
+inline constexpr int64_t kMaxHeadSize = 256;
+
+}  // namespace keel

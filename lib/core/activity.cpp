@@ -1,0 +1,36 @@
+#include "core/activity.hpp"
+
+#include <fmt/core.h>
+
+#include <atomic>
+
+namespace keel::activity {
+namespace {
+
+std::atomic<int64_t> current_step = 0;
+std::atomic<Phase> current_phase = Phase::start_up;
+std::atomic<int64_t> current_block = kNoBlock;
+
+}  // namespace
+
+void set_step(int64_t step) { current_step.store(step, std::memory_order_relaxed); }
+
+void set_phase(Phase phase, int64_t block) {
+  current_phase.store(phase, std::memory_order_relaxed);
+  current_block.store(block, std::memory_order_relaxed);
+}
+
+int64_t step() { return current_step; }
+
+Description describe() {
+  constexpr std::string_view kNames[] = {"start-up", "input", "forward", "backward", "update", "evaluation", "saving"};
+  Description description{};
+  char* end = description.buffer;
+  if (const int64_t now = current_step; now > 0) end = fmt::format_to(end, "step {}, ", now);
+  end = fmt::format_to(end, "{}", kNames[static_cast<int>(current_phase.load())]);
+  if (const int64_t block = current_block; block != kNoBlock) end = fmt::format_to(end, " of block {}", block);
+  description.length = end - description.buffer;
+  return description;
+}
+
+}  // namespace keel::activity

@@ -1,0 +1,27 @@
+#pragma once
+
+// The record of what this rank is doing, so that any failure can say where it struck.
+
+#include <cstdint>
+#include <string_view>
+
+namespace keel::activity {
+
+enum class Phase { start_up, input, forward, backward, update, evaluation, saving };
+
+inline constexpr int64_t kNoBlock = -1;
+
+void set_step(int64_t step);
+void set_phase(Phase phase, int64_t block = kNoBlock);
+int64_t step();
+
+struct Description {
+  char buffer[96];
+  size_t length;
+  std::string_view text() const { return {buffer, length}; }
+};
+
+// Such as "step 12, backward of block 3". It takes no lock and no heap memory, so a signal handler may call it.
+Description describe();
+
+}  // namespace keel::activity

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace keel {
+
+using Path = std::filesystem::path;
+
+// An open file. Every failure names the path and the system's reason: InputError if a file to be read cannot be
+// opened, RunError otherwise.
+class File {
+ public:
+  static File open(const Path& path);
+  static File create(const Path& path);  // empties a file that exists
+  static File open_for_append(const Path& path);
+
+  File(File&& other) noexcept;
+  File& operator=(File&& other) noexcept;
+  ~File();
+
+  const Path& path() const { return path_; }
+  int64_t size() const;
+
+  // Fills all of `out` or throws. Safe to call from several threads.
+  void read_at(int64_t offset, std::span<std::byte> out) const;
+  // Reads on from the last call, up to the end of `out` or of the file, which may be a pipe. Returns the count.
+  int64_t read_next(std::span<std::byte> out);
+  void write_at(int64_t offset, std::span<const std::byte> data);
+  void append(std::string_view text);
+  void truncate(int64_t size);
+  void sync();
+  // False if another process holds the lock. It ends with the process, however that ends.
+  bool try_lock();
+
+ private:
+  File(Path path, int descriptor);
+  [[noreturn]] void fail(std::string_view action) const;
+
+  Path path_;
+  int descriptor_ = -1;
+};
+
+// Refuses a file of more than `limit` bytes without reading the rest of it.
+std::string read_file(const Path& path, int64_t limit);
+
+void create_folder(const Path& path);
+
+// Renames a finished file or folder into place, so that it survives a power cut.
+void publish(const Path& finished, const Path& destination);
+
+// Readers see the old content or the new, never a part.
+void write_file_atomically(const Path& path, std::string_view content);
+
+}  // namespace keel

@@ -1,0 +1,64 @@
+#include "core/log.hpp"
+
+#include <spdlog/logger.h>
+#include <spdlog/sinks/basic_file_sink.h>
+#include <spdlog/sinks/stdout_sinks.h>
+
+#include <cstdio>
+#include <memory>
+#include <mutex>
+
+#include "core/error.hpp"
+
+namespace keel::log {
+namespace {
+
+struct State {
+  State() { logger.set_pattern("%v"); }
+
+  std::mutex mutex;
+  spdlog::logger logger{"keel", std::make_shared<spdlog::sinks::stderr_sink_st>()};
+  std::string status_line;
+};
+
+State& state() {
+  static State instance;
+  return instance;
+}
+
+void draw(const std::string& line) { std::fprintf(stderr, "\r%s\x1b[K", line.c_str()); }
+
+}  // namespace
+
+void write(Level level, std::string_view message) {
+  constexpr std::string_view kPrefixes[] = {"", "warning: ", "error: "};
+  State& log = state();
+  const std::lock_guard lock(log.mutex);
+  if (!log.status_line.empty()) draw("");
+  log.logger.info("{}{}", kPrefixes[static_cast<int>(level)], message);
+  log.logger.flush();
+  if (!log.status_line.empty()) draw(log.status_line);
+}
+
+void attach_file(const std::string& path) {
+  State& log = state();
+  const std::lock_guard lock(log.mutex);
+  try {
+    auto sink = std::make_shared<spdlog::sinks::basic_file_sink_st>(path);
+    sink->set_pattern("%Y-%m-%d %H:%M:%S %v");
+    log.logger.sinks().resize(1);
+    log.logger.sinks().push_back(std::move(sink));
+  } catch (const spdlog::spdlog_ex& error) {
+    throw RunError("{}", error.what());
+  }
+}
+
+void set_status_line(std::string_view line) {
+  State& log = state();
+  const std::lock_guard lock(log.mutex);
+  if (line == log.status_line) return;
+  log.status_line = line;
+  draw(log.status_line);
+}
+
+}  // namespace keel::log

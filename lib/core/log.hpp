@@ -1,0 +1,31 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace keel::log {
+
+enum class Level { info, warning, error };
+
+// To standard error and the attached file. Warnings and errors get their prefix here.
+void write(Level level, std::string_view message);
+
+void attach_file(const std::string& path);
+
+// A line that stays below the messages on a terminal, such as a progress bar. An empty one removes it.
+void set_status_line(std::string_view line);
+
+template <class... Args>
+void info(fmt::format_string<Args...> format, Args&&... args) {
+  write(Level::info, fmt::format(format, std::forward<Args>(args)...));
+}
+
+template <class... Args>
+void warn(fmt::format_string<Args...> format, Args&&... args) {
+  write(Level::warning, fmt::format(format, std::forward<Args>(args)...));
+}
+
+}  // namespace keel::log

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace keel {
+
+// Samples one after another, each vector holding `samples * seq_length` values.
+struct MicroBatch {
+  int64_t samples = 0;
+  std::vector<int32_t> inputs;
+  std::vector<int32_t> targets;
+  // Indices into `inputs`, sorted by id and then by index: they let the embedding's gradient add up in a fixed order.
+  std::vector<int32_t> by_id;
+};
+
+class MicroBatchSource {
+ public:
+  virtual ~MicroBatchSource() = default;
+  // Valid until the next call.
+  virtual const MicroBatch& next() = 0;
+};
+
+}  // namespace keel

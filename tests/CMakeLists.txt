@@ -1,0 +1,15 @@
+# keel_test(NAME SOURCES ... LIBRARIES ...) makes the executable NAME_test and registers it with CTest.
+function(keel_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  add_executable(${name}_test ${arg_SOURCES})
+  set_target_properties(${name}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+  target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(${name}_test PRIVATE ${arg_LIBRARIES} GTest::gmock GTest::gtest_main)
+  # Optimising assertion macros costs far more build time than it saves in running them.
+  target_compile_options(${name}_test PRIVATE -O0)
+  add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+endfunction()
+
+foreach(folder reference core recipe backend cuda_sim data model optim checkpoint train)
+  add_subdirectory(${folder})
+endforeach()
