@@ -81,6 +81,8 @@ struct DataSettings {
   bool shuffle{};
 };
 
+enum class AttentionKind { fused };
+
 struct TrainSettings {
   int64_t steps{};  // worked out from `tokens` where that is given
   std::optional<int64_t> tokens;
@@ -88,6 +90,7 @@ struct TrainSettings {
   std::optional<int64_t> micro_batch_size;
   std::optional<int64_t> memory_limit;
   std::optional<DType> precision;
+  std::optional<AttentionKind> attention;
 };
 
 enum class OptimizerKind { adamw };

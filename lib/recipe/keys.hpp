@@ -1,0 +1,61 @@
+#pragma once
+
+// The one table of keys. Loading, the saved recipe, the comparison on resume and the manual all come from it.
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "recipe/problems.hpp"
+#include "recipe/settings.hpp"
+#include "recipe/yaml.hpp"
+
+namespace keel::recipe {
+
+inline constexpr int64_t kMostHeadSize = 256;
+inline constexpr double kUsualRopeTheta = 10'000;
+
+// What a key decides, and so whether it may differ from a checkpoint's on resume.
+enum class Role {
+  operation,     // how the run is carried out or watched: it may
+  training,      // only if run.allow_changes names it
+  architecture,  // never
+};
+
+// A key's tie to its field in one Settings.
+struct Field {
+  std::string accepts;
+  std::function<bool(const Node&, Problems&)> read;  // false if the value is not accepted
+  std::function<std::string()> write;
+  // Works out `auto` from other fields. Empty if the key has no `auto`, or a device decides it.
+  std::function<void()> settle;
+};
+
+struct Key {
+  std::string name;
+  std::string_view fallback;  // the default, as YAML; empty for a key that must be given
+  Role role;
+  Field field;
+  std::string_view meaning;
+
+  // Sets the field from `node`, or reports why not.
+  bool read(Node node, Problems& problems) const;
+  // Whether its field is in Architecture.
+  bool describes_model() const { return role == Role::architecture || name == "model.rope_theta"; }
+};
+
+// The table, tied to `settings`, which must outlive it. A key's `auto` may use that of a key above it.
+std::vector<Key> keys_of(Settings& settings);
+
+// Null for an unknown name.
+const Key* find_key(const std::vector<Key>& keys, std::string_view name);
+
+struct Suggestion {
+  std::string text;   // "did you mean 'lr'?"
+  std::string meant;  // the key or section, if there is little doubt
+};
+
+Suggestion suggest_key(const std::vector<Key>& keys, std::string_view unknown);
+
+}  // namespace keel::recipe

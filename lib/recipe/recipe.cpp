@@ -1,0 +1,210 @@
+#include "recipe/recipe.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+#include "core/units.hpp"
+#include "recipe/draft.hpp"
+#include "recipe/source_files.hpp"
+#include "recipe/types.hpp"
+
+namespace keel {
+namespace recipe {
+namespace {
+
+// Whether the key has no value of its own: its default is `auto`, or it is set so.
+bool left_automatic(const Draft& draft, const Key& key) {
+  const auto found = draft.given.values.find(key.name);
+  if (found == draft.given.values.end()) return key.fallback == "auto";
+  Node node = found->second.node;
+  Problems reported_on_reading;
+  expand_variables(node, reported_on_reading);
+  return node.is("auto");
+}
+
+bool attempted(const Draft& draft, const std::string& name) {
+  const auto& names = draft.given.attempted;
+  return !draft.given.whole || names.contains(name) || names.contains(name.substr(0, name.find('.')));
+}
+
+void read_key(Draft& draft, const Key& key) {
+  const auto found = draft.given.values.find(key.name);
+  const bool given = found != draft.given.values.end();
+  if (!given && attempted(draft, key.name)) {
+    draft.unknown.insert(key.name);
+  } else if ((key.field.settle || key.name == "data.tokenizer") && left_automatic(draft, key)) {
+    draft.automatic.insert(key.name);
+  } else if (given) {
+    if (!key.read(found->second.node, draft.problems)) draft.unknown.insert(key.name);
+  } else if (key.name == "run.dir") {
+    draft.settings.run.dir = "runs/" + draft.given.name;
+  } else if (!key.fallback.empty()) {
+    KEEL_CHECK(key.read(parse_value(key.fallback, key.name, draft.problems).value(), draft.problems));
+  } else {
+    draft.problems.add(draft.given.place, "'{}' is missing; it must be {}", key.name, key.field.accepts);
+    draft.unknown.insert(key.name);
+  }
+}
+
+std::optional<StoredModel> look_up(Draft& draft, const ModelLookup& lookup) {
+  if (!draft.known({"model.from", "run.dir"})) return std::nullopt;
+  try {
+    return lookup(*draft.settings.model.from, draft.settings.run.dir);
+  } catch (const InputError& error) {
+    draft.problems.add(draft.place({"model.from"}), "'model.from': {}", error.what());
+    return std::nullopt;
+  }
+}
+
+// The architecture is the stored model's, which the recipe may repeat but hardly change.
+void adopt_architecture(Draft& draft, const std::optional<StoredModel>& stored) {
+  Architecture& architecture = draft.settings.model.architecture;
+  if (stored) architecture = stored->architecture;
+  // A model with learned positions need not state it.
+  if (architecture.rope_theta == 0) architecture.rope_theta = kUsualRopeTheta;
+  for (const Key& key : draft.keys) {
+    if (!key.describes_model()) continue;
+    if (!stored) draft.unknown.insert(key.name);
+    if (!draft.given.values.contains(key.name) || left_automatic(draft, key)) {
+      if (key.field.settle) draft.automatic.insert(key.name);
+      continue;
+    }
+    const std::string original = key.field.write();
+    read_key(draft, key);
+    if (!draft.known({key.name}) || key.field.write() == original || key.name == "model.rope_theta") continue;
+    const bool positions = key.name == "model.max_positions";
+    if (positions && (stored->architecture.positions == Positions::rope ||
+                      architecture.max_positions < stored->architecture.max_positions)) {
+      continue;
+    }
+    draft.problems.add(draft.place({key.name}),
+                       "'{}' is {}, but the model in {} has {}{}; leave it out or set it to auto", key.name,
+                       key.field.write(), *draft.settings.model.from, original,
+                       positions ? ", and learned positions can only be cut down" : "");
+    draft.unknown.insert(key.name);
+  }
+}
+
+const Source* first_text(const std::vector<Source>& sources) {
+  const auto found = std::ranges::find_if(sources, holds_text);
+  return found == sources.end() ? nullptr : &*found;
+}
+
+void settle_tokenizer(Draft& draft, const std::optional<StoredModel>& stored) {
+  DataSettings& data = draft.settings.data;
+  const bool automatic = draft.automatic.contains("data.tokenizer");
+  if (automatic && !stored && (draft.settings.model.from || !draft.known({"data.train", "model.from"}))) {
+    draft.unknown.insert("data.tokenizer");
+  }
+  if (!draft.known({"data.tokenizer"})) return;
+  if (automatic && stored) data.tokenizer = stored->tokenizer.value_or(TokenizerKind::none);
+  if (automatic && !stored) data.tokenizer = first_text(data.train) ? TokenizerKind::bytes : TokenizerKind::none;
+  if (data.tokenizer != TokenizerKind::none) return;
+
+  for (const auto& [name, sources] : {std::pair("data.train", &data.train), std::pair("data.val", &data.val)}) {
+    const Source* source = first_text(*sources);
+    // What does not exist may yet be a folder of token files; opening the data will tell.
+    if (source == nullptr || list_files(*source).empty()) continue;
+    const char* reason = !automatic ? "'data.tokenizer' is none"
+                         : stored   ? "the model in 'model.from' has no tokenizer that Keel can run"
+                                    : "'data.train' holds token ids";
+    draft.problems.add(draft.place({name, "data.tokenizer"}),
+                       "{} in '{}' is text, but {}; use token files, or set data.tokenizer=bytes", shown(source->path),
+                       name, reason);
+    draft.unknown.insert("data.tokenizer");
+  }
+}
+
+void settle_steps(Draft& draft) {
+  TrainSettings& train = draft.settings.train;
+  const Draft::Names both = {"train.tokens", "train.steps"};
+  if (!draft.known(both)) {
+    draft.unknown.insert("train.steps");
+    return;
+  }
+  if (train.steps > 0 && !train.tokens) return;
+  if (!train.tokens) {
+    draft.problems.add(draft.place(both), "'train.steps' is missing; give it or 'train.tokens'");
+  } else if (train.steps > 0) {
+    draft.problems.add(draft.place(both), "'train.steps' and 'train.tokens' are both set; give only one");
+  } else if (draft.known({"train.global_batch_size", "data.seq_length"})) {
+    train.steps = (*train.tokens - 1) / (train.global_batch_size * draft.settings.data.seq_length) + 1;
+    if (train.steps <= kMost32) return;
+    draft.problems.add(draft.place(both), "'train.tokens' comes to {} steps, and a run may have at most 2^31 - 1",
+                       format_count(train.steps));
+  }
+  draft.unknown.insert("train.steps");
+}
+
+void read_and_settle(Draft& draft, const ModelLookup& lookup) {
+  for (const Key& key : draft.keys) {
+    if (!key.describes_model()) read_key(draft, key);
+  }
+  const bool from_model = draft.settings.model.from || !draft.known({"model.from"});
+  std::optional<StoredModel> stored;
+  if (from_model) {
+    stored = look_up(draft, lookup);
+    adopt_architecture(draft, stored);
+  } else {
+    for (const Key& key : draft.keys) {
+      if (key.describes_model()) read_key(draft, key);
+    }
+  }
+  try {
+    settle_tokenizer(draft, stored);
+  } catch (const InputError& error) {
+    draft.problems.add(draft.place({"data.train", "data.val"}), "{}", error.what());
+    draft.unknown.insert("data.tokenizer");
+  }
+  settle_steps(draft);
+  for (const Key& key : draft.keys) {
+    if (key.field.settle && draft.automatic.contains(key.name) && !(from_model && key.describes_model())) {
+      key.field.settle();
+    }
+  }
+}
+
+std::string write_yaml(const Draft& draft) {
+  std::string yaml;
+  std::string section;
+  for (const Key& key : draft.keys) {
+    const size_t dot = key.name.find('.');
+    if (key.name.substr(0, dot) != section) {
+      section = key.name.substr(0, dot);
+      yaml += section + ":\n";
+    }
+    std::string value = draft.automatic.contains(key.name) ? "auto" : key.field.write();
+    if (key.name == "train.steps" && draft.settings.train.tokens) value = "null";
+    yaml += fmt::format("  {}: {}\n", key.name.substr(dot + 1), value);
+  }
+  return yaml;
+}
+
+}  // namespace
+}  // namespace recipe
+
+Recipe load_recipe(const std::string& recipe, const std::vector<std::string>& overrides, const ModelLookup& lookup) {
+  recipe::Draft draft;
+  draft.given = recipe::gather(recipe, overrides, draft.keys, draft.problems);
+  recipe::read_and_settle(draft, lookup);
+  check_together(draft);
+  draft.problems.throw_if_any();
+
+  Recipe loaded{.settings = draft.settings, .yaml = recipe::write_yaml(draft)};
+  for (const recipe::Key& key : draft.keys) loaded.values[key.name] = key.field.write();
+  return loaded;
+}
+
+std::string key_reference() {
+  Settings settings;
+  std::string table = "| Key | Default | Takes | On resume | Meaning |\n|---|---|---|---|---|\n";
+  for (const recipe::Key& key : recipe::keys_of(settings)) {
+    constexpr std::string_view kOnResume[] = {"free", "if allowed", "fixed"};
+    table += fmt::format("| `{}` | {} | {} | {} | {} |\n", key.name,
+                         key.fallback.empty() ? "required" : fmt::format("`{}`", key.fallback), key.field.accepts,
+                         kOnResume[static_cast<size_t>(key.role)], key.meaning);
+  }
+  return table;
+}
+
+}  // namespace keel

@@ -1,0 +1,24 @@
+#pragma once
+
+// What a source's path stands for, as far as names tell.
+
+#include <vector>
+
+#include "core/file.hpp"
+#include "recipe/settings.hpp"
+
+namespace keel {
+
+bool is_random(const Source& source);
+
+// In name order, byte by byte. Folders are searched to any depth, leaving out names that start with a dot. Empty if
+// nothing matches. Throws InputError for a folder that cannot be listed.
+std::vector<Path> list_files(const Source& source);
+
+// Whether this file of the source holds token ids and not text.
+bool holds_tokens(const Source& source, const Path& file);
+
+// Needs no file to exist: the path alone then decides.
+bool holds_text(const Source& source);
+
+}  // namespace keel
