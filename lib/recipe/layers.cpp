@@ -70,6 +70,7 @@ class Gatherer {
       const std::string place = "override " + shown(text);
       const size_t equals = text.find('=');
       const std::string name = text.substr(0, equals);
+      const int64_t before = problems_.count();
       Layer one;
       if (equals == std::string::npos || name.empty()) {
         problems_.add(place, "an override has the form key=value, such as optimizer.lr=3e-4");
@@ -78,7 +79,7 @@ class Gatherer {
       } else if (const std::optional<Node> value = parse_value(text.substr(equals + 1), place, problems_)) {
         add_value(name, *value, one);
       }
-      if (one.empty()) given_.attempted.insert(name);
+      if (problems_.count() > before) given_.attempted.insert(name);
       for (const auto& [key, node] : one) all[key] = node;  // the last one wins
     }
     lay_over(all);

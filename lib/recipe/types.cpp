@@ -139,9 +139,10 @@ Type<std::vector<std::string>> names(std::string accepts) {
 Type<SaveInterval> save_interval() {
   const auto read = [](const Node& node, Problems& problems) -> std::optional<SaveInterval> {
     if (node.is("never")) return SaveInterval{};
-    if (const auto steps = count(1, kMost32).read(node, problems)) return SaveInterval{.steps = steps};
+    // The time comes first: as a count, "30m" is thirty million.
     const std::optional<double> seconds = parse_seconds(node.text);
-    if (seconds && *seconds > 0 && *seconds < 1e9) return SaveInterval{.seconds = seconds};
+    if (seconds) return *seconds > 0 && *seconds < 1e9 ? std::optional(SaveInterval{.seconds = seconds}) : std::nullopt;
+    if (const auto steps = count(1, kMost32).read(node, problems)) return SaveInterval{.steps = steps};
     return std::nullopt;
   };
   const auto write = [](const SaveInterval& every) -> std::string {
