@@ -1,2 +1,17 @@
-keel_library(backend SOURCES device.cpp cuda/scratch.cpp PUBLIC keel_core)
+# The interface, and all that a plan needs: it builds for every device, on any machine.
+keel_library(backend
+  SOURCES device.cpp host_backend.cpp cpu/scratch.cpp cuda/scratch.cpp
+  PUBLIC keel_core)
+
+keel_library(check
+  SOURCES check/attention_cases.cpp check/cases.cpp check/probe.cpp
+  PUBLIC keel_backend)
+
+keel_library(cpu
+  SOURCES cpu/cpu_backend.cpp cpu/kernels.cpp cpu/sgemm.cpp
+  PUBLIC keel_backend hwy::hwy
+  PRIVATE oneDNN::dnnl OpenMP::OpenMP_CXX)
+# Kernels fuse a multiply and an add only where they say so: softmax needs its products rounded.
+target_compile_options(keel_cpu PRIVATE -ffp-contract=off)
+
 add_subdirectory(cuda)

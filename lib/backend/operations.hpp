@@ -218,6 +218,13 @@ struct LogitStatistics {
   Tensor statistics;
 };
 
+// The statistics of the whole vocabulary, from those of its parts.
+struct CombineStatistics {
+  static constexpr std::string_view kName = "combine_statistics";
+  Tensor x;    // fp32 [parts * tokens, 3], part after part
+  Tensor out;  // fp32 [tokens, 3]
+};
+
 struct CrossEntropy {
   static constexpr std::string_view kName = "cross_entropy";
   Logits logits;
@@ -256,10 +263,10 @@ struct AdamW {
 
 namespace keel {
 
-using Operation = std::variant<op::Fill, op::Round, op::Sum, op::Matmul, op::BiasGradient, op::AddNorm,
-                               op::AddNormBackward, op::Activation, op::ActivationBackward, op::Rope, op::Attention,
-                               op::AttentionBackward, op::Embedding, op::EmbeddingBackward, op::LogitStatistics,
-                               op::CrossEntropy, op::AdamW>;
+using Operation =
+    std::variant<op::Fill, op::Round, op::Sum, op::Matmul, op::BiasGradient, op::AddNorm, op::AddNormBackward,
+                 op::Activation, op::ActivationBackward, op::Rope, op::Attention, op::AttentionBackward, op::Embedding,
+                 op::EmbeddingBackward, op::LogitStatistics, op::CombineStatistics, op::CrossEntropy, op::AdamW>;
 
 // The largest key or value size that every backend takes.
 inline constexpr int64_t kMaxHeadSize = 256;

@@ -10,14 +10,22 @@ namespace {
 std::atomic<int64_t> current_step = 0;
 std::atomic<Phase> current_phase = Phase::start_up;
 std::atomic<int64_t> current_block = kNoBlock;
+std::atomic<uint64_t> progress_count = 0;
 
 }  // namespace
 
-void set_step(int64_t step) { current_step.store(step, std::memory_order_relaxed); }
+void note_progress() { progress_count.fetch_add(1, std::memory_order_relaxed); }
+uint64_t progress() { return progress_count; }
+
+void set_step(int64_t step) {
+  current_step.store(step, std::memory_order_relaxed);
+  note_progress();
+}
 
 void set_phase(Phase phase, int64_t block) {
   current_phase.store(phase, std::memory_order_relaxed);
   current_block.store(block, std::memory_order_relaxed);
+  note_progress();
 }
 
 int64_t step() { return current_step; }

@@ -15,6 +15,11 @@ void set_step(int64_t step);
 void set_phase(Phase phase, int64_t block = kNoBlock);
 int64_t step();
 
+// Says that long work within one phase, such as loading weights, is getting on.
+void note_progress();
+// Rises with each of the calls above. A count that stands still is a stall.
+uint64_t progress();
+
 struct Description {
   char buffer[96];
   size_t length;

@@ -101,7 +101,9 @@ int64_t File::read_next(std::span<std::byte> out) {
 }
 
 void File::write_at(int64_t offset, std::span<const std::byte> data) {
-  const auto write = [&](int64_t done) { return ::pwrite(descriptor_, &data[done], data.size() - done, offset + done); };
+  const auto write = [&](int64_t done) {
+    return ::pwrite(descriptor_, &data[done], data.size() - done, offset + done);
+  };
   if (transfer(data.size(), write) != std::ssize(data)) fail("write");
 }
 

@@ -44,7 +44,8 @@ std::vector<Path> cgroups() {
 
 int usable_cores() {
   cpu_set_t mask;
-  int64_t cores = sched_getaffinity(0, sizeof mask, &mask) == 0 ? CPU_COUNT(&mask) : std::thread::hardware_concurrency();
+  int64_t cores =
+      sched_getaffinity(0, sizeof mask, &mask) == 0 ? CPU_COUNT(&mask) : std::thread::hardware_concurrency();
   for (const Path& group : cgroups()) {
     int64_t quota = 0;
     int64_t period = 0;

@@ -47,9 +47,9 @@ enum class Purpose : uint32_t {
 
 // The key of an independent stream. `index` tells apart the streams of one purpose: layers, parameters, epochs.
 KEEL_HOST_DEVICE PhiloxKey stream_key(uint64_t seed, Purpose purpose, uint64_t index) {
-  const PhiloxWords words = philox({static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32)},
-                                   static_cast<uint32_t>(purpose), static_cast<uint32_t>(index),
-                                   static_cast<uint32_t>(index >> 32), 0);
+  const PhiloxWords words =
+      philox({static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32)}, static_cast<uint32_t>(purpose),
+             static_cast<uint32_t>(index), static_cast<uint32_t>(index >> 32), 0);
   return {words.word[0], words.word[1]};
 }
 

@@ -1,0 +1,162 @@
+#include <fmt/core.h>
+
+#include <cmath>
+
+#include "backend/check/probe.hpp"
+
+namespace keel::check {
+namespace {
+
+// Each input is deviation * N + mean, with N standard normal. Keys also share `key_offset` times one normal vector.
+struct Distribution {
+  float query_and_key_deviation = 1;
+  float key_offset = 0;
+  float value_deviation = 1;
+  float value_mean = 0;
+  float gradient_mean = 0;
+};
+
+struct Problem {
+  int64_t samples = 1;
+  int64_t heads = 1;
+  int64_t kv_heads = 1;
+  int64_t queries = 0;
+  int64_t earlier_keys = 0;  // keys before the first query's position
+  int64_t key_size = 64;
+  int64_t value_size = key_size;
+  float dropout = 0;
+  bool deterministic = false;
+  Distribution inputs;
+  double bf16_tolerance = 0.01;  // probabilities and their gradients are rounded on the way
+  double fp32_tolerance = 1e-5;
+};
+
+// A view with columns on both sides, as a part of the joint projection has.
+Tensor with_margins(Probe& probe, int64_t rows, int64_t cols, const std::vector<float>& values,
+                    Tensor* whole = nullptr) {
+  constexpr int64_t kMargin = 8;
+  std::vector<float> padded(rows * (cols + 2 * kMargin), 0);
+  for (int64_t i = 0; i < rows * cols; ++i) padded[i / cols * (cols + 2 * kMargin) + kMargin + i % cols] = values[i];
+  const Tensor tensor = probe.tensor(probe.dtype(), rows, cols + 2 * kMargin, padded);
+  if (whole != nullptr) *whole = tensor;
+  return tensor.col_range(kMargin, cols);
+}
+
+op::AttentionInputs make_inputs(Probe& probe, const Problem& problem) {
+  const Distribution& inputs = problem.inputs;
+  const int64_t query_rows = problem.samples * problem.queries;
+  const int64_t key_rows = problem.samples * (problem.queries + problem.earlier_keys);
+  const int64_t q_cols = problem.heads * problem.key_size;
+  const int64_t k_cols = problem.kv_heads * problem.key_size;
+  const int64_t v_cols = problem.kv_heads * problem.value_size;
+
+  const std::vector<float> q = probe.normal_values(query_rows * q_cols, inputs.query_and_key_deviation);
+  const std::vector<float> v = probe.normal_values(key_rows * v_cols, inputs.value_deviation, inputs.value_mean);
+  const std::vector<float> shared = probe.normal_values(k_cols, inputs.key_offset);
+  std::vector<float> k = probe.normal_values(key_rows * k_cols, inputs.query_and_key_deviation);
+  for (size_t i = 0; i < k.size(); ++i) k[i] += shared[i % k_cols];
+
+  return {.samples = problem.samples,
+          .heads = problem.heads,
+          .kv_heads = problem.kv_heads,
+          .first_head = 2,
+          .scale = 1 / std::sqrt(static_cast<float>(problem.key_size)),
+          .mask = {.query_offset = problem.earlier_keys},
+          .dropout = probe.dropout(problem.dropout),
+          .q = with_margins(probe, query_rows, q_cols, q),
+          .k = with_margins(probe, key_rows, k_cols, k),
+          .v = with_margins(probe, key_rows, v_cols, v)};
+}
+
+op::AttentionOutputs run_forward(Probe& probe, const op::AttentionInputs& in, double tolerance) {
+  const int64_t cols = in.heads * in.value_size();
+  const op::AttentionOutputs result{
+      .out = probe.unwritten(probe.dtype(), in.q.rows(), cols),
+      .remainder = probe.dtype() == DType::fp32 ? Tensor() : probe.unwritten(DType::byte, in.q.rows(), cols),
+      .log_sum_exp = probe.unwritten(DType::fp32, in.samples * in.heads, in.query_length())};
+  // Past the first head, one has seen a larger logit in an earlier micro-batch.
+  std::vector<float> earlier(in.heads, -INFINITY);
+  if (in.heads > 1) earlier[1] = 20;
+  const Tensor max_logit = probe.tensor(DType::fp32, 1, in.heads, earlier);
+  probe.run(op::Attention{.in = in, .result = result, .max_logit = max_logit});
+  probe.output("out", result.out, tolerance);
+  probe.output("max_logit", max_logit);
+  return result;
+}
+
+void attention(Probe& probe, const Problem& problem) {
+  const double tolerance = probe.dtype() == DType::fp32 ? problem.fp32_tolerance : problem.bf16_tolerance;
+  const op::AttentionInputs in = make_inputs(probe, problem);
+  const op::AttentionOutputs result = run_forward(probe, in, tolerance);
+
+  Tensor d_q;
+  Tensor d_k;
+  Tensor d_v;
+  const auto unwritten = [&](const Tensor& like, Tensor& whole) {
+    return with_margins(probe, like.rows(), like.cols(), std::vector<float>(like.size(), NAN), &whole);
+  };
+  probe.run(op::AttentionBackward{
+      .in = in,
+      .result = result,
+      .d_out = probe.normal(result.out.rows(), result.out.cols(), 1, problem.inputs.gradient_mean),
+      .d_q = unwritten(in.q, d_q),
+      .d_k = unwritten(in.k, d_k),
+      .d_v = unwritten(in.v, d_v),
+      .deterministic = problem.deterministic});
+  probe.output("d_q", d_q, tolerance);
+  probe.output("d_k", d_k, tolerance);
+  probe.output("d_v", d_v, tolerance);
+}
+
+// Logits near 1e10, where a maximum that is rounded otherwise than its logit overflows the exponential.
+void huge_logits(Probe& probe) {
+  const Problem problem{.queries = 70, .inputs = {.query_and_key_deviation = 1e5F}};
+  run_forward(probe, make_inputs(probe, problem), Probe::tolerance_of(probe.dtype()));
+}
+
+// Every logit is negative, so a maximum that starts from zero, or counts a masked entry, is wrong.
+void negative_logits(Probe& probe) {
+  op::AttentionInputs in = make_inputs(probe, {.queries = 21});
+  in.q = probe.normal(21, 64, 0.25F, 1);
+  in.k = probe.normal(21, 64, 0.25F, -1);
+  run_forward(probe, in, Probe::tolerance_of(probe.dtype()));
+}
+
+}  // namespace
+
+void add_attention_cases(std::vector<Case>& cases) {
+  const auto add = [&](const std::string& name, const Problem& problem) {
+    cases.push_back({"attention_" + name, [=](Probe& probe) { attention(probe, problem); }});
+  };
+  for (const int64_t size : {64, 128, 20}) {
+    const auto named = [&](const char* name) { return fmt::format("size_{}_{}", size, name); };
+    add(named("two_tokens"), {.queries = 2, .key_size = size});
+    add(named("whole_tiles"), {.heads = 2, .kv_heads = 2, .queries = 128, .key_size = size});
+    add(named("grouped_dropout"),
+        {.samples = 2, .heads = 4, .kv_heads = 2, .queries = 77, .key_size = size, .dropout = 0.2F});
+    add(named("deterministic"), {.heads = 2, .queries = 150, .key_size = size, .dropout = 0.2F, .deterministic = true});
+    add(named("earlier_keys"), {.samples = 2, .queries = 45, .earlier_keys = 91, .key_size = size, .dropout = 0.2F});
+  }
+  add("size_1", {.heads = 3, .kv_heads = 3, .queries = 33, .key_size = 1});
+  add("size_256", {.queries = 40, .key_size = 256});
+  add("unequal_sizes", {.heads = 2, .queries = 50, .key_size = 48, .value_size = 33});
+  cases.push_back({"attention_huge_logits", huge_logits});
+  cases.push_back({"attention_negative_logits", negative_logits});
+
+  // Where keys and values share an offset, a delta made from the rounded output leaves d_q wrong by up to 57%.
+  // The same cancellation costs fp32 two digits.
+  const std::pair<const char*, Distribution> hard_inputs[] = {
+      {"plain", {}},
+      {"sharp", {.query_and_key_deviation = 4}},
+      {"offset", {.key_offset = 3, .value_deviation = 0.25F, .value_mean = 3, .gradient_mean = 1}},
+      {"sharp_offset",
+       {.query_and_key_deviation = 3, .key_offset = 6, .value_deviation = 0.25F, .value_mean = 3, .gradient_mean = 1}}};
+  for (const auto& [name, inputs] : hard_inputs) {
+    for (const float dropout : {0.0F, 0.1F}) {
+      add(fmt::format("accuracy_{}{}", name, dropout > 0 ? "_dropout" : ""),
+          {.queries = 512, .dropout = dropout, .inputs = inputs, .bf16_tolerance = 0.02, .fp32_tolerance = 1e-3});
+    }
+  }
+}
+
+}  // namespace keel::check

@@ -1,0 +1,128 @@
+#include "backend/check/probe.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "core/error.hpp"
+#include "core/normal.hpp"
+
+namespace keel::check {
+namespace {
+
+constexpr int64_t kArenaBytes = int64_t{96} << 20;
+
+// The relative error in norm; or a sixteenth of the worst element's, since a norm hides one bad element among many.
+double error_between(const std::vector<double>& actual, const std::vector<double>& expected) {
+  KEEL_CHECK(actual.size() == expected.size());
+  double squared_error = 0;
+  double squared_norm = 0;
+  for (size_t i = 0; i < actual.size(); ++i) {
+    squared_error += (actual[i] - expected[i]) * (actual[i] - expected[i]);
+    squared_norm += expected[i] * expected[i];
+  }
+  if (!std::isfinite(squared_error)) return std::numeric_limits<double>::infinity();
+  if (squared_norm == 0) return std::sqrt(squared_error / static_cast<double>(actual.size()));
+
+  const double typical = std::sqrt(squared_norm / static_cast<double>(actual.size()));
+  double error = std::sqrt(squared_error / squared_norm);
+  for (size_t i = 0; i < actual.size(); ++i) {
+    error = std::max(error, std::abs(actual[i] - expected[i]) / (std::abs(expected[i]) + typical) / 16);
+  }
+  return error;
+}
+
+std::vector<Output> outputs_of(const Case& test, DType dtype, Backend& backend) {
+  Probe probe(backend, dtype);
+  test.run(probe);
+  return probe.outputs();
+}
+
+}  // namespace
+
+Probe::Probe(Backend& backend, DType dtype) : device_(backend, kArenaBytes), dtype_(dtype) {}
+
+std::vector<float> Probe::normal_values(int64_t count, float deviation, float mean) {
+  std::vector<float> values(count);
+  fill_normal(next_key(), 0, deviation, values);
+  for (float& value : values) value += mean;
+  return values;
+}
+
+std::vector<int32_t> Probe::integers(int64_t count, int32_t limit) {
+  const PhiloxKey key = next_key();
+  std::vector<int32_t> values(count);
+  for (uint32_t i = 0; i < values.size(); ++i)
+    values[i] = static_cast<int32_t>(philox(key, i, 0, 0, 0).word[0] % limit);
+  return values;
+}
+
+Tensor Probe::tensor(DType dtype, int64_t rows, int64_t cols, const std::vector<float>& values) {
+  Tensor result = device_.empty(dtype, rows, cols);
+  if (dtype == DType::bf16) {
+    std::vector<Bf16> rounded(values.size());
+    std::ranges::transform(values, rounded.begin(), to_bf16);
+    device_.upload(rounded, result);
+  } else if (dtype == DType::fp64) {
+    device_.upload(std::vector<double>(values.begin(), values.end()), result);
+  } else {
+    device_.upload(values, result);
+  }
+  return result;
+}
+
+Tensor Probe::tensor(const std::vector<int32_t>& values) {
+  Tensor result = device_.empty(DType::int32, 1, std::ssize(values));
+  device_.upload(values, result);
+  return result;
+}
+
+Tensor Probe::normal(int64_t rows, int64_t cols, float deviation, float mean) {
+  return tensor(dtype_, rows, cols, normal_values(rows * cols, deviation, mean));
+}
+
+Tensor Probe::normal_fp32(int64_t rows, int64_t cols, float deviation, float mean) {
+  return tensor(DType::fp32, rows, cols, normal_values(rows * cols, deviation, mean));
+}
+
+Tensor Probe::unwritten(DType dtype, int64_t rows, int64_t cols) {
+  Tensor result = device_.empty(dtype, rows, cols);
+  device_.upload(std::vector<uint8_t>(result.bytes(), 0xFF), result);
+  return result;
+}
+
+Tensor Probe::pass_state() {
+  Tensor state = device_.empty(DType::byte, 1, sizeof(PassState));
+  device_.upload(std::vector<PassState>{{.step = 7, .first_sample = 3, .gradient_scale = 0.375F}}, state);
+  return state;
+}
+
+op::Dropout Probe::dropout(float probability) {
+  return {.probability = probability, .key = next_key(), .state = pass_state()};
+}
+
+void Probe::output(const std::string& name, const Tensor& tensor, double tolerance) {
+  std::vector<double> values;
+  if (tensor.dtype() == DType::bf16) {
+    for (const Bf16 value : device_.download<Bf16>(tensor)) values.push_back(to_float(value));
+  } else if (tensor.dtype() == DType::fp64) {
+    values = device_.download<double>(tensor);
+  } else {
+    for (const float value : device_.download<float>(tensor)) values.push_back(value);
+  }
+  outputs_.push_back({name, std::move(values), tolerance});
+}
+
+Verdict compare(const Case& test, DType dtype, Backend& subject, Backend& judge) {
+  const std::vector<Output> actual = outputs_of(test, dtype, subject);
+  const std::vector<Output> expected = outputs_of(test, dtype, judge);
+  KEEL_CHECK(!actual.empty() && actual.size() == expected.size());
+  Verdict worst;
+  for (size_t i = 0; i < actual.size(); ++i) {
+    const Verdict verdict{actual[i].name, error_between(actual[i].values, expected[i].values), actual[i].tolerance};
+    if (i == 0 || verdict.error / verdict.tolerance > worst.error / worst.tolerance) worst = verdict;
+  }
+  return worst;
+}
+
+}  // namespace keel::check

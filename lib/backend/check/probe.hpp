@@ -1,0 +1,73 @@
+#pragma once
+
+// A case runs an operation on fixed inputs. Two backends that run the same case must agree: `keel doctor` compares a
+// GPU with the CPU, and the tests compare each with float64.
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "backend/device.hpp"
+
+namespace keel::check {
+
+struct Output {
+  std::string name;
+  std::vector<double> values;
+  double tolerance = 0;
+};
+
+// A case's view of a device. Inputs depend only on the order in which they are asked for.
+class Probe {
+ public:
+  Probe(Backend& backend, DType dtype);
+
+  DType dtype() const { return dtype_; }
+  void run(const Operation& operation) { device_.run(operation); }
+
+  std::vector<float> normal_values(int64_t count, float deviation = 1, float mean = 0);
+  std::vector<int32_t> integers(int64_t count, int32_t limit);
+
+  Tensor tensor(DType dtype, int64_t rows, int64_t cols, const std::vector<float>& values);
+  Tensor tensor(const std::vector<int32_t>& values);
+  Tensor normal(int64_t rows, int64_t cols, float deviation = 1, float mean = 0);
+  Tensor normal_fp32(int64_t rows, int64_t cols, float deviation = 1, float mean = 0);
+  // Every bit set, which is a NaN: an element that the operation fails to write shows.
+  Tensor unwritten(DType dtype, int64_t rows, int64_t cols);
+  Tensor pass_state();
+  op::Dropout dropout(float probability);
+
+  // What one rounding to `dtype` and fp32 sums may cost.
+  static double tolerance_of(DType dtype) { return dtype == DType::bf16 ? 4e-3 : 1e-5; }
+  void output(const std::string& name, const Tensor& tensor) { output(name, tensor, tolerance_of(tensor.dtype())); }
+  void output(const std::string& name, const Tensor& tensor, double tolerance);
+  const std::vector<Output>& outputs() const { return outputs_; }
+
+ private:
+  PhiloxKey next_key() { return stream_key(0, Purpose::self_check, streams_++); }
+
+  Device device_;
+  DType dtype_;
+  uint64_t streams_ = 0;
+  std::vector<Output> outputs_;
+};
+
+struct Case {
+  std::string name;
+  std::function<void(Probe&)> run;
+};
+
+std::vector<Case> all_cases();
+void add_attention_cases(std::vector<Case>& cases);
+
+// The output that came closest to its tolerance, or went furthest past it.
+struct Verdict {
+  std::string output;
+  double error = 0;
+  double tolerance = 0;
+  bool passed() const { return error <= tolerance; }
+};
+
+Verdict compare(const Case& test, DType dtype, Backend& subject, Backend& judge);
+
+}  // namespace keel::check

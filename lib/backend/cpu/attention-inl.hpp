@@ -1,0 +1,274 @@
+// Attention a tile of queries by a tile of keys at a time, with a running softmax. Tiles are widened to fp32, so no
+// probability is rounded, and only the output's remainder is needed for an exact delta.
+
+// The remainder is the next eight bits of the fp32 value, as a signed correction to the rounded one.
+HWY_INLINE int8_t remainder_of(float exact) {
+  const uint32_t lost = std::bit_cast<uint32_t>(exact) - (uint32_t{to_bf16(exact).bits} << 16);
+  return static_cast<int8_t>(std::clamp((static_cast<int32_t>(lost + 128)) >> 8, -128, 127));
+}
+
+HWY_INLINE float with_remainder(Bf16 rounded, int8_t remainder) {
+  return std::bit_cast<float>((uint32_t{rounded.bits} << 16) + static_cast<uint32_t>(remainder * 256));
+}
+
+// Up to kQueryTile queries of one head, and one thread's memory to work on them.
+template <class T>
+class QueryTile {
+ public:
+  QueryTile(const op::AttentionInputs& in, const AttentionWorkspace& layout, float* memory, int64_t sample,
+            int64_t head, int64_t first_query)
+      : in_(in),
+        at_(layout),
+        memory_(memory),
+        sample_(sample),
+        head_(head),
+        kv_head_(head / (in.heads / in.kv_heads)),
+        key_size_(in.key_size()),
+        value_size_(in.value_size()),
+        first_query_(first_query),
+        queries_(std::min(kQueryTile, in.query_length() - first_query)),
+        first_row_(sample * in.query_length() + first_query),
+        first_position_(in.mask.query_offset + first_query),
+        visible_keys_(std::min(first_position_ + queries_, in.key_length())) {
+    load_queries(in.q, key_size_, memory_ + at_.q, memory_ + at_.q_t, at_.key_stride);
+  }
+
+  // Returns the largest logit.
+  float forward(const op::AttentionOutputs& result) {
+    float largest[kQueryTile];
+    float total[kQueryTile] = {};
+    std::fill_n(largest, kQueryTile, -INFINITY);
+    for (int64_t first_key = 0; first_key < visible_keys_; first_key += kKeyTile) {
+      const int64_t keys = load_scores(first_key);
+      for (int64_t lane = 0; lane < kQueryTile; lane += kLanes) {
+        update_softmax(keys, lane, first_key > 0, largest + lane, total + lane);
+      }
+      multiply({memory_ + at_.out_t, transposed(memory_ + at_.v, at_.value_stride), memory_ + at_.scores_t, value_size_,
+                kQueryTile, keys, first_key > 0});
+    }
+
+    transpose(memory_ + at_.out_t, kQueryTile, memory_ + at_.out, at_.value_stride, value_size_, queries_);
+    for (int64_t query = 0; query < queries_; ++query) {
+      float* out = memory_ + at_.out + query * at_.value_stride;
+      const Vec factor = splat(in_.dropout.keep_scale() / total[query]);
+      each_vector(0, value_size_, [&](Lanes at) HWY_ATTR { at.set(out, at.get(out) * factor); });
+      convert(out, head_of<T>(result.out, query, value_size_), value_size_);
+      if constexpr (std::is_same_v<T, Bf16>) {
+        auto* remainder = head_of<int8_t>(result.remainder, query, value_size_);
+        for (int64_t i = 0; i < value_size_; ++i) remainder[i] = remainder_of(out[i]);
+      }
+      log_sum_exp(result)[query] = largest[query] + std::log(total[query]);
+    }
+    return *std::max_element(largest, largest + queries_);
+  }
+
+  // Writes d_q, and adds to the workspace's d_k and d_v.
+  void backward(const op::AttentionBackward& op) {
+    float* d_out = memory_ + at_.out;
+    float* d_out_t = memory_ + at_.out_t;
+    float* scores_t = memory_ + at_.scores_t;
+    float* d_scores_t = memory_ + at_.d_scores_t;
+    load_queries(op.d_out, value_size_, d_out, d_out_t, at_.value_stride);
+    float log_total[kQueryTile] = {};
+    float delta[kQueryTile] = {};
+    std::copy_n(log_sum_exp(op.result), queries_, log_total);
+    for (int64_t query = 0; query < queries_; ++query) delta[query] = delta_of(op.result, query);
+
+    for (int64_t first_key = 0; first_key < visible_keys_; first_key += kKeyTile) {
+      const int64_t keys = load_scores(first_key);
+      multiply({d_scores_t, plain(memory_ + at_.v, at_.value_stride), d_out_t, keys, kQueryTile, value_size_});
+      differentiate_softmax(keys, log_total, delta);
+      multiply({memory_ + at_.d_v + first_key * at_.value_stride, plain(scores_t, kQueryTile), d_out, keys,
+                at_.value_stride, queries_, true});
+      multiply({memory_ + at_.d_k + first_key * at_.key_stride, plain(d_scores_t, kQueryTile), memory_ + at_.q, keys,
+                at_.key_stride, queries_, true});
+      multiply({memory_ + at_.d_q_t, transposed(memory_ + at_.k, at_.key_stride), d_scores_t, key_size_, kQueryTile,
+                keys, first_key > 0});
+    }
+
+    float* d_q = memory_ + at_.q;  // the queries are done with
+    transpose(memory_ + at_.d_q_t, kQueryTile, d_q, at_.key_stride, key_size_, queries_);
+    for (int64_t query = 0; query < queries_; ++query) {
+      convert(d_q + query * at_.key_stride, head_of<T>(op.d_q, query, key_size_), key_size_);
+    }
+  }
+
+ private:
+  template <class Element>
+  Element* head_of(const Tensor& tensor, int64_t query, int64_t size) const {
+    return tensor.row<Element>(first_row_ + query) + head_ * size;
+  }
+
+  float* log_sum_exp(const op::AttentionOutputs& result) const {
+    return result.log_sum_exp.row<float>(sample_ * in_.heads + head_) + first_query_;
+  }
+
+  // This tile's rows of `tensor`, both ways round, padded with zeros.
+  void load_queries(const Tensor& tensor, int64_t size, float* rows, float* rows_t, int64_t stride) const {
+    if (queries_ < kQueryTile || size < stride) std::fill_n(rows, kQueryTile * stride, 0.0F);
+    for (int64_t query = 0; query < queries_; ++query)
+      convert(head_of<T>(tensor, query, size), rows + query * stride, size);
+    transpose(rows, stride, rows_t, kQueryTile, kQueryTile, size);
+  }
+
+  // Loads a tile of keys and values, and leaves their scaled, masked logits and dropout mask. Returns their count.
+  int64_t load_scores(int64_t first_key) const {
+    const int64_t keys = std::min(kKeyTile, visible_keys_ - first_key);
+    const int64_t first_row = sample_ * in_.key_length() + first_key;
+    for (int64_t key = 0; key < keys; ++key) {
+      convert(in_.k.row<T>(first_row + key) + kv_head_ * key_size_, memory_ + at_.k + key * at_.key_stride, key_size_);
+      convert(in_.v.row<T>(first_row + key) + kv_head_ * value_size_, memory_ + at_.v + key * at_.value_stride,
+              value_size_);
+    }
+    float* scores_t = memory_ + at_.scores_t;
+    multiply({scores_t, plain(memory_ + at_.k, at_.key_stride), memory_ + at_.q_t, keys, kQueryTile, key_size_});
+
+    const Vec scale = splat(in_.scale);
+    for (int64_t lane = 0; lane < kQueryTile; lane += kLanes) {
+      const Vec query = hn::Iota(Floats(), static_cast<float>(lane));
+      for (int64_t key = 0; key < keys; ++key) {
+        float* scores = scores_t + key * kQueryTile + lane;
+        const auto hidden = query < splat(static_cast<float>(first_key + key - first_position_));
+        store(hn::IfThenElse(hidden, splat(-INFINITY), load(scores) * scale), scores);
+      }
+    }
+    if (in_.dropout) draw_mask(first_key, keys);
+    return keys;
+  }
+
+  // 1 for a probability that is kept, else 0.
+  void draw_mask(int64_t first_key, int64_t keys) const {
+    static_assert(kKeyTile % 16 == 0);
+    const PassState state = *in_.dropout.state.data<PassState>();
+    const uint32_t threshold = in_.dropout.threshold();
+    for (int64_t query = 0; query < kQueryTile; ++query) {
+      const auto position = static_cast<uint32_t>(first_position_ + query);
+      const bool second_of_pair = (position & 8) != 0;
+      if (second_of_pair && query >= 8) continue;
+      const bool has_partner = !second_of_pair && query + 8 < kQueryTile;
+      for (int64_t key = 0; key < keys; key += key % 8 == 7 ? 9 : 1) {
+        const PhiloxWords draws = attention_draws(in_.dropout.key, state.step, state.first_sample + sample_,
+                                                  in_.first_head + head_, position, first_key + key);
+        for (const int64_t q : {0, has_partner ? 8 : 0}) {
+          for (const int64_t k : {0, 8}) {
+            const bool kept = draws.word[attention_word(position + q, key + k)] >= threshold;
+            memory_[at_.kept_t + (key + k) * kQueryTile + query + q] = static_cast<float>(kept);
+          }
+        }
+      }
+    }
+  }
+
+  // Turns one vector of queries' logits into exponentials, and rescales what earlier keys gave.
+  void update_softmax(int64_t keys, int64_t lane, bool rescale, float* largest, float* total) const {
+    float* scores = memory_ + at_.scores_t + lane;
+    const float* kept = in_.dropout ? memory_ + at_.kept_t + lane : nullptr;
+    Vec new_largest = load(largest);
+    for (int64_t key = 0; key < keys; ++key) new_largest = hn::Max(new_largest, load(scores + key * kQueryTile));
+
+    Vec sum = splat(0);
+    for (int64_t i = 0; i < keys * kQueryTile; i += kQueryTile) {
+      const Vec weight = exp(load(scores + i) - new_largest);
+      sum = sum + weight;
+      store(kept != nullptr ? weight * load(kept + i) : weight, scores + i);
+    }
+    const Vec factor = exp(load(largest) - new_largest);
+    store(hn::MulAdd(load(total), factor, sum), total);
+    store(new_largest, largest);
+    float* out_t = memory_ + at_.out_t + lane;
+    for (int64_t i = 0; rescale && i < value_size_ * kQueryTile; i += kQueryTile)
+      store(load(out_t + i) * factor, out_t + i);
+  }
+
+  // d_out . out, from the output as it was before rounding.
+  float delta_of(const op::AttentionOutputs& result, int64_t query) const {
+    const float* d_out = memory_ + at_.out + query * at_.value_stride;
+    const T* stored = head_of<T>(result.out, query, value_size_);
+    float out[kMaxHeadSize];
+    if constexpr (std::is_same_v<T, Bf16>) {
+      const auto* remainder = head_of<int8_t>(result.remainder, query, value_size_);
+      for (int64_t i = 0; i < value_size_; ++i) out[i] = with_remainder(stored[i], remainder[i]);
+    } else {
+      convert(stored, out, value_size_);
+    }
+    Vec sum = splat(0);
+    each_vector(0, value_size_, [&](Lanes at) HWY_ATTR { sum = hn::MulAdd(at.get(d_out), at.get(out), sum); });
+    return sum_of(sum);
+  }
+
+  // Logits become the probabilities that survive dropout, and those probabilities' gradients become the dot products'.
+  void differentiate_softmax(int64_t keys, const float* log_total, const float* delta) const {
+    float* scores = memory_ + at_.scores_t;
+    float* d_scores = memory_ + at_.d_scores_t;
+    const float* kept = in_.dropout ? memory_ + at_.kept_t : nullptr;
+    const Vec keep_scale = splat(in_.dropout.keep_scale());
+    const Vec scale = splat(in_.scale);
+    for (int64_t i = 0; i < keys * kQueryTile; i += kLanes) {
+      const Vec probability = exp(load(scores + i) - load(log_total + i % kQueryTile));
+      const Vec factor = kept != nullptr ? load(kept + i) * keep_scale : keep_scale;
+      store(probability * factor, scores + i);
+      store(probability * scale * hn::MulSub(load(d_scores + i), factor, load(delta + i % kQueryTile)), d_scores + i);
+    }
+  }
+
+  const op::AttentionInputs& in_;
+  const AttentionWorkspace at_;
+  float* const memory_;
+  const int64_t sample_, head_, kv_head_, key_size_, value_size_;
+  const int64_t first_query_, queries_, first_row_, first_position_, visible_keys_;
+};
+
+template <class T>
+void run(const op::Attention& op, const Tensor& scratch) {
+  const op::AttentionInputs& in = op.in;
+  const AttentionWorkspace layout(in, false);
+  const int64_t tiles = ceil_div(in.query_length(), kQueryTile);
+  const int shares = in_shares(in.samples * in.heads * tiles, kQueryTile * kKeyTile, [&](Share share) HWY_ATTR {
+    float* memory = scratch.data<float>() + share.index * layout.floats;
+    float* max_logit = memory + layout.max_logit;
+    std::fill_n(max_logit, in.heads, -INFINITY);
+    for (int64_t task = share.begin; task < share.end; ++task) {
+      // Later tiles see more keys. Taking them from both ends in turn evens out the shares.
+      const int64_t turn = task % tiles;
+      const int64_t tile = turn % 2 == 0 ? turn / 2 : tiles - 1 - turn / 2;
+      const int64_t head = task / tiles % in.heads;
+      QueryTile<T> queries(in, layout, memory, task / tiles / in.heads, head, tile * kQueryTile);
+      max_logit[head] = std::max(max_logit[head], queries.forward(op.result));
+    }
+  });
+  for (int share = 0; op.max_logit && share < shares; ++share) {
+    const float* found = scratch.data<float>() + share * layout.floats + layout.max_logit;
+    auto* max_logit = op.max_logit.data<float>();
+    for (int64_t head = 0; head < in.heads; ++head) max_logit[head] = std::max(max_logit[head], found[head]);
+  }
+}
+
+// One thread takes all that reads one sample's key and value head, so that no sum crosses threads.
+template <class T>
+void run(const op::AttentionBackward& op, const Tensor& scratch) {
+  const op::AttentionInputs& in = op.in;
+  const AttentionWorkspace layout(in, true);
+  const int64_t group = in.heads / in.kv_heads;
+  const int64_t keys = in.key_length();
+  const int64_t key_size = in.key_size();
+  const int64_t value_size = in.value_size();
+  in_shares(in.samples * in.kv_heads, group * keys * kKeyTile, [&](Share share) HWY_ATTR {
+    float* memory = scratch.data<float>() + share.index * layout.floats;
+    for (int64_t task = share.begin; task < share.end; ++task) {
+      const int64_t sample = task / in.kv_heads;
+      const int64_t kv_head = task % in.kv_heads;
+      std::fill_n(memory + layout.d_k, keys * layout.key_stride, 0.0F);
+      std::fill_n(memory + layout.d_v, keys * layout.value_stride, 0.0F);
+      for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+        for (int64_t first = 0; first < in.query_length(); first += kQueryTile) {
+          QueryTile<T>(in, layout, memory, sample, head, first).backward(op);
+        }
+      }
+      for (int64_t key = 0; key < keys; ++key) {
+        const int64_t row = sample * keys + key;
+        convert(memory + layout.d_k + key * layout.key_stride, op.d_k.row<T>(row) + kv_head * key_size, key_size);
+        convert(memory + layout.d_v + key * layout.value_stride, op.d_v.row<T>(row) + kv_head * value_size, value_size);
+      }
+    }
+  });
+}

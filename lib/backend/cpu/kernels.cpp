@@ -1,0 +1,86 @@
+// Highway includes this file once for each instruction set, and with it the kernels, which therefore have no guards.
+
+#include "backend/cpu/kernels.hpp"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <numbers>
+
+#include "backend/cpu/parallel.hpp"
+#include "backend/cpu/scratch.hpp"
+#include "backend/cpu/sgemm.hpp"
+
+// AVX-512, AVX2, NEON and a plain fallback. The kernels keep vectors in arrays, which SVE's cannot be.
+#define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backend/cpu/kernels.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace keel::cpu::HWY_NAMESPACE {
+
+// clang-format off
+#include "backend/cpu/vectors-inl.hpp"
+#include "backend/cpu/elementwise-inl.hpp"
+#include "backend/cpu/activation-inl.hpp"
+#include "backend/cpu/matmul-inl.hpp"
+#include "backend/cpu/norm-inl.hpp"
+#include "backend/cpu/vocabulary-inl.hpp"
+#include "backend/cpu/tile-inl.hpp"
+#include "backend/cpu/attention-inl.hpp"
+// clang-format on
+
+// The tensor whose dtype a kernel is compiled for.
+template <class Op>
+const Tensor& typed_tensor(const Op& op) {
+  if constexpr (requires { op.in; }) {
+    return op.in.q;
+  } else if constexpr (requires { op.logits; }) {
+    return op.logits.values;
+  } else if constexpr (requires { op.a; }) {
+    return op.a;
+  } else if constexpr (requires { op.d_out; }) {
+    return op.d_out;
+  } else if constexpr (requires { op.out; }) {
+    return op.out;
+  } else if constexpr (requires { op.working; }) {
+    return op.working;
+  } else {
+    return op.x;
+  }
+}
+
+void dispatch(const Operation& operation, const Tensor& scratch) {
+  const auto by_dtype = [&](const auto& op) HWY_ATTR {
+    if (typed_tensor(op).dtype() == DType::bf16) {
+      run<Bf16>(op, scratch);
+    } else {
+      run<float>(op, scratch);
+    }
+  };
+  std::visit(by_dtype, operation);
+}
+
+const char* target_name() { return hwy::TargetName(HWY_TARGET); }
+
+}  // namespace keel::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace keel::cpu {
+
+HWY_EXPORT(dispatch);
+HWY_EXPORT(target_name);
+
+void run_kernel(const Operation& operation, const Tensor& scratch) {
+  HWY_DYNAMIC_DISPATCH(dispatch)(operation, scratch);
+}
+
+std::string_view vector_set() { return HWY_DYNAMIC_DISPATCH(target_name)(); }
+
+}  // namespace keel::cpu
+#endif

@@ -1,0 +1,107 @@
+// Dropout, the residual add and the norm, a row at a time while it is in the cache.
+
+// 0 or 1 / (1 - p) for each feature of a row. `factors` has room for a whole last group.
+inline void draw_row(const op::Dropout& dropout, op::TokenRows rows, int64_t row, int64_t cols, float* factors) {
+  const PassState state = *dropout.state.data<PassState>();
+  const int64_t token = rows.first_token + row;
+  const uint32_t sample = state.first_sample + token / rows.seq_length;
+  const uint32_t position = token % rows.seq_length;
+  const uint32_t threshold = dropout.threshold();
+  const float choices[] = {0, dropout.keep_scale()};
+  for (int64_t group = 0; group * kBranchDropoutGroup < cols; ++group) {
+    const PhiloxWords draws = branch_draws(dropout.key, state.step, sample, position, group);
+#pragma GCC unroll 8
+    for (int i = 0; i < kBranchDropoutGroup; ++i) *factors++ = choices[branch_keeps(draws, i, threshold) ? 1 : 0];
+  }
+}
+
+template <class T>
+void normalize_row(const op::AddNorm& op, int64_t row, float* factors) {
+  const int64_t cols = op.out.cols();
+  const T* residual = op.residual.row<T>(row);
+  const T* branch = op.branch.row<T>(row);
+  const T* gain = op.gain.data<T>();
+  const T* bias = op.bias.data<T>();
+  T* sum = op.sum.row<T>(row);
+  T* out = op.out.row<T>(row);
+  if (factors != nullptr) draw_row(op.dropout, op.rows, row, cols, factors);
+
+  Vec total = splat(0);
+  each_vector(0, cols, [&](Lanes at) HWY_ATTR {
+    const Vec kept = factors != nullptr ? at.get(branch) * at.get(factors) : at.get(branch);
+    at.set(sum, residual != nullptr ? at.get(residual) + kept : kept);
+    total = total + at.get(sum);
+  });
+  const float mean = op.kind == NormKind::layernorm ? sum_of(total) / cols : 0;
+
+  Vec squares = splat(0);
+  each_vector(0, cols, [&](Lanes at) HWY_ATTR {
+    const Vec centred = at.or_else(at.get(sum) - splat(mean), 0);
+    squares = hn::MulAdd(centred, centred, squares);
+  });
+  const float inverse_deviation = 1 / std::sqrt(sum_of(squares) / cols + op.eps);
+
+  each_vector(0, cols, [&](Lanes at) HWY_ATTR {
+    const Vec normed = (at.get(sum) - splat(mean)) * splat(inverse_deviation);
+    at.set(out, hn::MulAdd(normed, at.get(gain), bias != nullptr ? at.get(bias) : splat(0)));
+  });
+  op.moments.row<float>(row)[0] = mean;
+  op.moments.row<float>(row)[1] = inverse_deviation;
+}
+
+template <class T>
+void run(const op::AddNorm& op, const Tensor& scratch) {
+  in_shares(op.out.rows(), 2 * op.out.cols(), [&](Share share) HWY_ATTR {
+    float* factors = op.dropout ? scratch.data<float>() + share.index * sums_stride(op.out.cols()) : nullptr;
+    for (int64_t row = share.begin; row < share.end; ++row) normalize_row<T>(op, row, factors);
+  });
+}
+
+template <class T>
+void differentiate_row(const op::AddNormBackward& op, int64_t row, float* d_gain, float* d_bias, float* factors) {
+  const int64_t cols = op.d_out.cols();
+  const T* sum = op.sum.row<T>(row);
+  const T* gain = op.gain.data<T>();
+  const T* d_out = op.d_out.row<T>(row);
+  const T* d_sum = op.d_sum.row<T>(row);
+  T* d_residual = op.d_residual.row<T>(row);
+  T* d_branch = op.d_branch.row<T>(row);
+  const Vec mean = splat(op.moments.row<float>(row)[0]);
+  const Vec inverse_deviation = splat(op.moments.row<float>(row)[1]);
+  if (op.dropout) draw_row(op.dropout, op.rows, row, cols, factors);
+
+  Vec total = splat(0);
+  Vec along_normed = splat(0);
+  each_vector(0, cols, [&](Lanes at) HWY_ATTR {
+    const Vec normed = (at.get(sum) - mean) * inverse_deviation;
+    const Vec d_y = at.get(d_out);
+    const Vec d_normed = d_y * at.get(gain);
+    total = total + d_normed;
+    along_normed = hn::MulAdd(d_normed, normed, along_normed);
+    at.set(d_gain, hn::MulAdd(d_y, normed, at.get(d_gain)));
+    at.add(d_bias, d_y);
+  });
+  const Vec shift = splat(op.kind == NormKind::layernorm ? sum_of(total) / cols : 0);
+  const Vec slope = splat(sum_of(along_normed) / cols) * inverse_deviation;
+
+  each_vector(0, cols, [&](Lanes at) HWY_ATTR {
+    const Vec projected = hn::NegMulAdd(at.get(sum) - mean, slope, hn::MulSub(at.get(d_out), at.get(gain), shift));
+    const Vec d_x = hn::MulAdd(projected, inverse_deviation, d_sum != nullptr ? at.get(d_sum) : splat(0));
+    at.set(d_residual, d_x);
+    if (d_branch != nullptr) at.set(d_branch, d_x * at.get(factors));
+  });
+}
+
+template <class T>
+void run(const op::AddNormBackward& op, const Tensor& scratch) {
+  const int64_t stride = sums_stride(op.d_out.cols());
+  const int shares = in_shares(op.d_out.rows(), 4 * op.d_out.cols(), [&](Share share) HWY_ATTR {
+    float* own = scratch.data<float>() + 3 * stride * share.index;
+    std::fill_n(own, 2 * stride, 0.0F);
+    for (int64_t row = share.begin; row < share.end; ++row) {
+      differentiate_row<T>(op, row, own, own + stride, own + 2 * stride);
+    }
+  });
+  add_shares(scratch.data<float>(), shares, 3 * stride, op.d_gain);
+  if (op.d_bias) add_shares(scratch.data<float>() + stride, shares, 3 * stride, op.d_bias);
+}

@@ -1,0 +1,60 @@
+#pragma once
+
+// How the CPU's kernels lay out their scratch memory. All of it is fp32 unless stated.
+
+#include <algorithm>
+
+#include "backend/device_info.hpp"
+#include "backend/operations.hpp"
+
+namespace keel::cpu {
+
+int64_t scratch_bytes(const DeviceInfo& device, const Operation& operation);
+
+// A bf16 matmul widens a block of each operand at a time, and sums in an fp32 block unless `out` is fp32 already.
+struct MatmulBlocks {
+  explicit MatmulBlocks(const op::Matmul& op)
+      : rows(std::min<int64_t>(op.out.rows(), 2048)),
+        cols(std::min<int64_t>(op.out.cols(), 2048)),
+        depth(std::min<int64_t>(op.depth(), 512)) {}
+
+  int64_t rows;
+  int64_t cols;
+  int64_t depth;
+};
+
+// A row of per-thread sums, padded so that no two threads share a cache line.
+constexpr int64_t sums_stride(int64_t cols) { return round_up(cols, 16); }
+
+inline constexpr int64_t kQueryTile = 32;
+inline constexpr int64_t kKeyTile = 96;
+
+// One thread's memory for attention, as offsets in floats. Names that end in `_t` are transposed: queries lie along
+// the vector lanes, so that softmax needs no sum across lanes.
+struct AttentionWorkspace {
+  AttentionWorkspace(const op::AttentionInputs& in, bool backward)
+      : key_stride(round_up(in.key_size(), kQueryTile)), value_stride(round_up(in.value_size(), kQueryTile)) {
+    const auto take = [&](int64_t count) { return (floats += count) - count; };
+    k = take(kKeyTile * key_stride);
+    v = take(kKeyTile * value_stride);
+    q = take(kQueryTile * key_stride);
+    q_t = take(kQueryTile * key_stride);
+    out = take(kQueryTile * value_stride);
+    out_t = take(kQueryTile * value_stride);
+    scores_t = take(kKeyTile * kQueryTile);
+    kept_t = take(kKeyTile * kQueryTile);
+    max_logit = take(backward ? 0 : sums_stride(in.heads));
+    d_scores_t = take(backward ? kKeyTile * kQueryTile : 0);
+    d_q_t = take(backward ? kQueryTile * key_stride : 0);
+    d_k = take(backward ? in.key_length() * key_stride : 0);
+    d_v = take(backward ? in.key_length() * value_stride : 0);
+  }
+
+  int64_t key_stride;
+  int64_t value_stride;
+  int64_t floats = 0;
+  int64_t k, v, q, q_t, scores_t, kept_t, max_logit, d_scores_t, d_q_t, d_k, d_v;
+  int64_t out, out_t;  // the output, or in backward its gradient
+};
+
+}  // namespace keel::cpu
