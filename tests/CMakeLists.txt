@@ -10,6 +10,6 @@ function(keel_test name)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
 endfunction()
 
-foreach(folder reference core recipe backend cuda_sim data model optim checkpoint train)
+foreach(folder reference core recipe backend cuda_sim data comm model optim checkpoint train)
   add_subdirectory(${folder})
 endforeach()

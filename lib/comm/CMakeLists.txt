@@ -1,0 +1,1 @@
+keel_library(comm SOURCES communicator.cpp mesh.cpp PUBLIC keel_backend)

@@ -1,0 +1,38 @@
+#include "comm/mesh.hpp"
+
+#include "core/error.hpp"
+
+namespace keel {
+
+Mesh::Mesh(Layout layout, int rank, const Connect& connect) : layout_(layout) {
+  KEEL_CHECK(layout.ranks % layout.tensor == 0 && layout.tensor % layout.kv_copies == 0);
+  // The `size` ranks, `step` apart, that include this one. Equal groups share a communicator, and with it its memory.
+  const auto join = [&](std::string_view axis, int size, int step) {
+    Group group{.rank = rank / step % size};
+    for (int i = 0; i < size; ++i) group.members.push_back(rank + (i - group.rank) * step);
+    for (const auto& [members, communicator] : groups_) {
+      if (members == group.members) return communicator.get();
+    }
+    group.name = fmt::format("{} group of rank {}", axis, group.members.front());
+    groups_.emplace_back(group.members,
+                         connect && size > 1 ? connect(group) : std::make_unique<SilentCommunicator>(group.rank, size));
+    return groups_.back().second.get();
+  };
+  tensor_ = join("tensor", layout.tensor, 1);
+  data_ = join("data", layout.data(), layout.tensor);
+  kv_copies_ = join("key/value", layout.kv_copies, 1);
+  all_ = join("whole", layout.ranks, 1);
+}
+
+Communicator& Mesh::holders(int copies) const {
+  KEEL_CHECK(copies == layout_.tensor || copies == layout_.kv_copies);
+  return copies == layout_.tensor ? *tensor_ : *kv_copies_;
+}
+
+int64_t Mesh::bytes_sent() const {
+  int64_t bytes = 0;
+  for (const auto& group : groups_) bytes += group.second->bytes_sent();
+  return bytes;
+}
+
+}  // namespace keel
