@@ -100,7 +100,7 @@ TokenFile text_file(const Head& head) {
     throw InputError("{} is UTF-16 or UTF-32 text; convert it to UTF-8, as with iconv -f UTF-16 -t UTF-8", name);
   }
   const int64_t offset = head.bytes.starts_with("\xEF\xBB\xBF") ? 3 : 0;
-  return {head.path, Encoding::text, offset, head.size - offset + 1};
+  return {head.path, Encoding::text, offset, head.size - offset + 1, head.bytes.find('\0') != std::string::npos};
 }
 
 // A file whose header promises `tokens`.

@@ -20,6 +20,7 @@ struct TokenFile {
   Encoding encoding{};
   int64_t offset = 0;  // bytes before the first
   int64_t tokens = 0;
+  bool looks_binary = false;  // taken for text, although it has zero bytes
 };
 
 // Reads only the start of the file. Throws InputError for one that is damaged or of a kind that Keel cannot read.

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/error.hpp"
+#include "core/log.hpp"
 #include "recipe/source_files.hpp"
 
 namespace keel {
@@ -54,6 +55,10 @@ TokenStream::TokenStream(const Source& source, int64_t vocab_size, std::shared_p
                        paths.front().string(), path.string());
     }
     starts_.push_back(size() + file.tokens);
+  }
+  if (const auto odd = std::ranges::find_if(files_, &TokenFile::looks_binary); odd != files_.end()) {
+    log::warn("{} is read as text, although it has zero bytes; if it holds token ids, give the source a dtype",
+              odd->path.string());
   }
 }
 

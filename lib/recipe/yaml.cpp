@@ -32,6 +32,7 @@ class TreeBuilder final : public YAML::EventHandler {
   TreeBuilder(PlaceOf place_of, Problems& problems) : place_of_(std::move(place_of)), problems_(problems) {}
 
   Node take_root() { return std::move(root_); }
+  const YAML::Mark& last_mark() const { return mark_; }
 
   void OnDocumentStart(const YAML::Mark& mark) override {
     // An empty second document is only a `---` that closes the file.
@@ -189,14 +190,20 @@ std::string explain(const std::string& message) {
 }
 
 std::optional<Node> parse(const std::string& text, const PlaceOf& place_of, Problems& problems) {
-  std::istringstream stream(text);
+  // The parser misses a quote that is never closed if the text ends with a line break, so a comment ends it instead.
+  const bool wide = text.find('\0') != std::string::npos;
+  std::istringstream stream(wide ? text : text + "\n#");
   TreeBuilder builder(place_of, problems);
   try {
     YAML::Parser parser(stream);
     while (parser.HandleNextDocument(builder)) {
     }
   } catch (const YAML::Exception& error) {
-    problems.add(place_of(error.mark), "{}", explain(error.msg));
+    if (error.msg == YAML::ErrorMsg::EOF_IN_SCALAR) {
+      problems.add(place_of(builder.last_mark()), "a quote on or after this line is never closed");
+    } else {
+      problems.add(place_of(error.mark), "{}", explain(error.msg));
+    }
     return std::nullopt;
   }
   return builder.take_root();
@@ -232,7 +239,11 @@ std::string expanded(const Node& node, Problems& problems) {
 }  // namespace
 
 std::optional<Node> parse_document(const std::string& text, const std::string& file, Problems& problems) {
-  const auto place_of = [&](const YAML::Mark& mark) { return fmt::format("{}:{}", file, std::max(mark.line, 0) + 1); };
+  // A mistake at the end of the text belongs to its last line.
+  const int lines = static_cast<int>(std::ranges::count(text, '\n')) + (text.ends_with('\n') ? 0 : 1);
+  const auto place_of = [&](const YAML::Mark& mark) {
+    return fmt::format("{}:{}", file, std::clamp(mark.line + 1, 1, lines));
+  };
   return parse(text, place_of, problems);
 }
 
