@@ -17,7 +17,7 @@ std::string_view leaf_of(std::string_view name) { return name.substr(name.rfind(
 
 }  // namespace
 
-bool Key::read(Node node, Problems& problems) const {
+bool Key::read(YamlNode node, Problems& problems) const {
   node.key = name;
   const int64_t before = problems.count();
   expand_variables(node, problems);

@@ -19,7 +19,7 @@ constexpr int64_t kMostVocabulary = 1'000'000'000;
 
 template <class T>
 Field plain(T& field, const Type<T>& type) {
-  const auto read = [&field, parse = type.read](const Node& node, Problems& problems) {
+  const auto read = [&field, parse = type.read](const YamlNode& node, Problems& problems) {
     std::optional<T> value = parse(node, problems);
     if (value) field = std::move(*value);
     return value.has_value();
@@ -30,8 +30,8 @@ Field plain(T& field, const Type<T>& type) {
 // `word` is "null" or "auto", and leaves the field empty.
 template <class T>
 Field optional(std::optional<T>& field, const Type<T>& type, const std::string& word) {
-  const auto read = [&field, word, parse = type.read](const Node& node, Problems& problems) {
-    const bool empty = word == "null" ? node.kind == Node::Kind::null : node.is(word);
+  const auto read = [&field, word, parse = type.read](const YamlNode& node, Problems& problems) {
+    const bool empty = word == "null" ? node.kind == YamlNode::Kind::null : node.is(word);
     field = empty ? std::nullopt : parse(node, problems);
     return empty || field.has_value();
   };
@@ -50,7 +50,7 @@ Field settled(T& field, const Type<T>& type, const std::type_identity_t<std::fun
 
 // Two fields that one key sets.
 Field betas(OptimizerSettings& optimizer) {
-  const auto read = [&optimizer](const Node& node, Problems& problems) {
+  const auto read = [&optimizer](const YamlNode& node, Problems& problems) {
     const auto pair = two_fractions().read(node, problems);
     if (pair) std::tie(optimizer.beta1, optimizer.beta2) = std::pair((*pair)[0], (*pair)[1]);
     return pair.has_value();
@@ -63,8 +63,8 @@ Field betas(OptimizerSettings& optimizer) {
 // `null` leaves 0, and the loader then works the steps out from the tokens.
 Field steps(int64_t& field) {
   Field result = plain(field, count(1, kMost32));
-  result.read = [read = result.read](const Node& node, Problems& problems) {
-    return node.kind == Node::Kind::null || read(node, problems);
+  result.read = [read = result.read](const YamlNode& node, Problems& problems) {
+    return node.kind == YamlNode::Kind::null || read(node, problems);
   };
   return result;
 }

@@ -26,7 +26,7 @@ enum class Role {
 // A key's tie to its field in one Settings.
 struct Field {
   std::string accepts;
-  std::function<bool(const Node&, Problems&)> read;  // false if the value is not accepted
+  std::function<bool(const YamlNode&, Problems&)> read;  // false if the value is not accepted
   std::function<std::string()> write;
   // Works out `auto` from other fields. Empty if the key has no `auto`, or a device decides it.
   std::function<void()> settle;
@@ -40,7 +40,7 @@ struct Key {
   std::string_view meaning;
 
   // Sets the field from `node`, or reports why not.
-  bool read(Node node, Problems& problems) const;
+  bool read(YamlNode node, Problems& problems) const;
   // Whether its field is in Architecture.
   bool describes_model() const { return role == Role::architecture || name == "model.rope_theta"; }
 };

@@ -13,7 +13,7 @@ namespace fs = std::filesystem;
 constexpr int64_t kLargestRecipe = int64_t{1} << 20;
 constexpr size_t kLongestChain = 32;
 
-using Layer = std::map<std::string, Node, std::less<>>;
+using Layer = std::map<std::string, YamlNode, std::less<>>;
 
 struct RecipeFile {
   Path path;
@@ -41,21 +41,21 @@ class Gatherer {
       : keys_(keys), given_(given), problems_(problems) {}
 
   void add_file(const Path& path) {
-    const std::optional<Node> root = parse_document(read_file(path, kLargestRecipe), path.string(), problems_);
-    if (root && root->kind != Node::Kind::map) {
+    const std::optional<YamlNode> root = parse_document(read_file(path, kLargestRecipe), path.string(), problems_);
+    if (root && root->kind != YamlNode::Kind::map) {
       problems_.add(path.string() + ":1", "a recipe is a map of sections such as 'model:', and this is {}",
-                    root->kind == Node::Kind::null ? "empty" : describe(*root));
+                    root->kind == YamlNode::Kind::null ? "empty" : describe(*root));
     }
-    if (!root || root->kind != Node::Kind::map) {
+    if (!root || root->kind != YamlNode::Kind::map) {
       given_.whole = false;
       return;
     }
     chain_.push_back(path);
     Layer layer;
-    for (const Node& child : root->children) {
+    for (const YamlNode& child : root->children) {
       if (child.key != "extends") {
         add_value(child.key, child, layer);
-      } else if (child.kind != Node::Kind::null && !add_base(child, path.parent_path())) {
+      } else if (child.kind != YamlNode::Kind::null && !add_base(child, path.parent_path())) {
         given_.whole = false;
       }
     }
@@ -76,7 +76,7 @@ class Gatherer {
         problems_.add(place, "an override has the form key=value, such as optimizer.lr=3e-4");
       } else if (name == "extends") {
         problems_.add(place, "'extends' can be set only in a file");
-      } else if (const std::optional<Node> value = parse_value(text.substr(equals + 1), place, problems_)) {
+      } else if (const std::optional<YamlNode> value = parse_value(text.substr(equals + 1), place, problems_)) {
         add_value(name, *value, one);
       }
       if (problems_.count() > before) given_.attempted.insert(name);
@@ -86,7 +86,7 @@ class Gatherer {
   }
 
  private:
-  bool add_base(Node extends, const Path& folder) {
+  bool add_base(YamlNode extends, const Path& folder) {
     const int64_t before = problems_.count();
     expand_variables(extends, problems_);
     if (problems_.count() > before) return false;
@@ -110,7 +110,7 @@ class Gatherer {
     return true;
   }
 
-  void add_value(const std::string& name, const Node& node, Layer& layer) {
+  void add_value(const std::string& name, const YamlNode& node, Layer& layer) {
     const std::string prefix = name + ".";
     const auto member = std::ranges::find_if(keys_, [&](const Key& key) { return key.name.starts_with(prefix); });
     if (find_key(keys_, name) != nullptr) {
@@ -122,8 +122,8 @@ class Gatherer {
       const Suggestion suggestion = problems_.full() ? Suggestion{} : suggest_key(keys_, name);
       problems_.add(node.place, "unknown key {}; {}", shown(name), suggestion.text);
       given_.attempted.insert(suggestion.meant);
-    } else if (node.kind == Node::Kind::map || node.kind == Node::Kind::null) {
-      for (const Node& child : node.children) add_value(prefix + child.key, child, layer);
+    } else if (node.kind == YamlNode::Kind::map || node.kind == YamlNode::Kind::null) {
+      for (const YamlNode& child : node.children) add_value(prefix + child.key, child, layer);
     } else {
       problems_.add(node.place, "'{}' is a section, with keys such as '{}'; it cannot be {}", name, member->name,
                     describe(node));
@@ -135,8 +135,8 @@ class Gatherer {
     const auto clears = [&](std::string_view name, const char* other) {
       const auto found = layer.find(name);
       if (found == layer.end()) return;
-      const Node& node = found->second;
-      if (node.kind == Node::Kind::scalar || !node.children.empty()) given_.values.erase(other);
+      const YamlNode& node = found->second;
+      if (node.kind == YamlNode::Kind::scalar || !node.children.empty()) given_.values.erase(other);
     };
     clears("train.steps", "train.tokens");
     clears("train.tokens", "train.steps");

@@ -14,7 +14,7 @@
 namespace keel::recipe {
 
 struct GivenValue {
-  Node node;
+  YamlNode node;
   int layer = 0;  // a higher one overrides
 };
 

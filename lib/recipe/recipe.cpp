@@ -16,7 +16,7 @@ namespace {
 bool left_automatic(const Draft& draft, const Key& key) {
   const auto found = draft.given.values.find(key.name);
   if (found == draft.given.values.end()) return key.fallback == "auto";
-  Node node = found->second.node;
+  YamlNode node = found->second.node;
   Problems reported_on_reading;
   expand_variables(node, reported_on_reading);
   return node.is("auto");

@@ -25,7 +25,7 @@ bool restore(const Key& key, const KeyValues& values, const std::string& place, 
     key.field.settle();
     return true;
   }
-  const std::optional<recipe::Node> node = recipe::parse_value(text, place, problems);
+  const std::optional<recipe::YamlNode> node = recipe::parse_value(text, place, problems);
   return node && key.read(*node, problems);
 }
 

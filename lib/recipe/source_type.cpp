@@ -20,13 +20,13 @@ std::string short_name(const std::string& path) {
 }
 
 // The name stays empty unless it is given.
-Source read_source(const Node& node, const std::string& key, Problems& problems) {
-  if (node.kind != Node::Kind::map) {
+Source read_source(const YamlNode& node, const std::string& key, Problems& problems) {
+  if (node.kind != YamlNode::Kind::map) {
     return {read_as(text("a path or {path, name, dtype}"), node, key, problems).value_or("")};
   }
   Source source;
   bool names_path = false;
-  for (const Node& part : node.children) {
+  for (const YamlNode& part : node.children) {
     const std::string name = key + "." + part.key;
     if (part.key == "path") {
       names_path = true;
@@ -55,11 +55,11 @@ void give_names(std::vector<Source>& all) {
   }
 }
 
-std::optional<std::vector<Source>> read_sources(std::span<const Node> nodes, const std::string& key,
+std::optional<std::vector<Source>> read_sources(std::span<const YamlNode> nodes, const std::string& key,
                                                 Problems& problems) {
   const int64_t before = problems.count();
   std::vector<Source> all;
-  for (const Node& node : nodes) all.push_back(read_source(node, key, problems));
+  for (const YamlNode& node : nodes) all.push_back(read_source(node, key, problems));
   give_names(all);
   std::set<std::string> taken;
   for (size_t i = 0; i < all.size(); ++i) {
@@ -93,9 +93,9 @@ std::string write_sources(const std::vector<Source>& all) {
 }  // namespace
 
 Type<std::vector<Source>> sources(bool may_be_none) {
-  const auto read = [may_be_none](const Node& node, Problems& problems) -> std::optional<std::vector<Source>> {
-    const bool single = node.kind == Node::Kind::scalar || node.kind == Node::Kind::map;
-    const std::span<const Node> nodes = single ? std::span(&node, 1) : std::span(node.children);
+  const auto read = [may_be_none](const YamlNode& node, Problems& problems) -> std::optional<std::vector<Source>> {
+    const bool single = node.kind == YamlNode::Kind::scalar || node.kind == YamlNode::Kind::map;
+    const std::span<const YamlNode> nodes = single ? std::span(&node, 1) : std::span(node.children);
     if (nodes.empty() && !may_be_none) return std::nullopt;
     return read_sources(nodes, node.key, problems);
   };

@@ -11,7 +11,7 @@ namespace keel::recipe {
 namespace {
 
 Type<double> real(std::string accepts, bool (*in_range)(double)) {
-  const auto read = [in_range](const Node& node, Problems& /*problems*/) {
+  const auto read = [in_range](const YamlNode& node, Problems& /*problems*/) {
     const std::optional<double> value = parse_real(node.text);
     return value && in_range(*value) ? value : std::nullopt;
   };
@@ -53,7 +53,7 @@ bool is_text(std::string_view text) {
 }  // namespace
 
 Type<int64_t> count(int64_t least, int64_t most) {
-  const auto read = [least, most](const Node& node, Problems& /*problems*/) {
+  const auto read = [least, most](const YamlNode& node, Problems& /*problems*/) {
     const std::optional<int64_t> value = parse_count(node.text);
     return value && *value >= least && *value <= most ? value : std::nullopt;
   };
@@ -63,7 +63,7 @@ Type<int64_t> count(int64_t least, int64_t most) {
 }
 
 Type<int64_t> byte_size() {
-  const auto read = [](const Node& node, Problems& /*problems*/) {
+  const auto read = [](const YamlNode& node, Problems& /*problems*/) {
     const std::optional<int64_t> value = parse_bytes(node.text);
     return value && *value > 0 ? value : std::nullopt;
   };
@@ -85,8 +85,8 @@ Type<double> fraction() {
 
 Type<std::array<double, 2>> two_fractions() {
   using Pair = std::array<double, 2>;
-  const auto read = [](const Node& node, Problems& problems) -> std::optional<Pair> {
-    if (node.kind != Node::Kind::list || node.children.size() != 2) return std::nullopt;
+  const auto read = [](const YamlNode& node, Problems& problems) -> std::optional<Pair> {
+    if (node.kind != YamlNode::Kind::list || node.children.size() != 2) return std::nullopt;
     const auto first = read_as(fraction(), node.children[0], node.key + "[0]", problems);
     const auto second = read_as(fraction(), node.children[1], node.key + "[1]", problems);
     if (!first || !second) return std::nullopt;
@@ -98,7 +98,7 @@ Type<std::array<double, 2>> two_fractions() {
 }
 
 Type<bool> boolean() {
-  const auto read = [](const Node& node, Problems& /*problems*/) -> std::optional<bool> {
+  const auto read = [](const YamlNode& node, Problems& /*problems*/) -> std::optional<bool> {
     const auto is = [&](const char* word) { return strcasecmp(node.text.c_str(), word) == 0; };
     if (is("true") || is("yes") || is("on")) return true;
     if (is("false") || is("no") || is("off")) return false;
@@ -108,8 +108,8 @@ Type<bool> boolean() {
 }
 
 Type<std::string> text(std::string accepts) {
-  const auto read = [](const Node& node, Problems& problems) -> std::optional<std::string> {
-    if (node.kind != Node::Kind::scalar || node.text.empty()) return std::nullopt;
+  const auto read = [](const YamlNode& node, Problems& problems) -> std::optional<std::string> {
+    if (node.kind != YamlNode::Kind::scalar || node.text.empty()) return std::nullopt;
     if (is_text(node.text)) return node.text;
     problems.add(node.place, "this value is not UTF-8 text; save the recipe as UTF-8");
     return std::nullopt;
@@ -119,12 +119,12 @@ Type<std::string> text(std::string accepts) {
 
 Type<std::vector<std::string>> names(std::string accepts) {
   using Names = std::vector<std::string>;
-  const auto read = [](const Node& node, Problems& /*problems*/) -> std::optional<Names> {
-    if (node.kind == Node::Kind::map) return std::nullopt;
-    if (node.kind == Node::Kind::scalar) return Names{node.text};
+  const auto read = [](const YamlNode& node, Problems& /*problems*/) -> std::optional<Names> {
+    if (node.kind == YamlNode::Kind::map) return std::nullopt;
+    if (node.kind == YamlNode::Kind::scalar) return Names{node.text};
     Names all;
-    for (const Node& child : node.children) {
-      if (child.kind != Node::Kind::scalar) return std::nullopt;
+    for (const YamlNode& child : node.children) {
+      if (child.kind != YamlNode::Kind::scalar) return std::nullopt;
       all.push_back(child.text);
     }
     return all;
@@ -137,7 +137,7 @@ Type<std::vector<std::string>> names(std::string accepts) {
 }
 
 Type<SaveInterval> save_interval() {
-  const auto read = [](const Node& node, Problems& problems) -> std::optional<SaveInterval> {
+  const auto read = [](const YamlNode& node, Problems& problems) -> std::optional<SaveInterval> {
     if (node.is("never")) return SaveInterval{};
     // The time comes first: as a count, "30m" is thirty million.
     const std::optional<double> seconds = parse_seconds(node.text);

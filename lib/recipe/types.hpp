@@ -21,7 +21,7 @@ template <class T>
 struct Type {
   std::string accepts;  // completes "must be ..."
   // Nothing for a value that is not accepted. A type with parts may itself report what is wrong with them.
-  std::function<std::optional<T>(const Node&, Problems&)> read;
+  std::function<std::optional<T>(const YamlNode&, Problems&)> read;
   // One line of YAML, which reads back as the same value.
   std::function<std::string(const T&)> write;
 };
@@ -43,7 +43,7 @@ Type<SaveInterval> save_interval();
 // `words` are in the order of the enumerators, which count from 0.
 template <class Enum>
 Type<Enum> choice(const std::vector<std::string>& words) {
-  const auto read = [words](const Node& node, Problems& /*problems*/) -> std::optional<Enum> {
+  const auto read = [words](const YamlNode& node, Problems& /*problems*/) -> std::optional<Enum> {
     const auto found = std::find(words.begin(), words.end(), node.text);
     if (found == words.end()) return std::nullopt;
     return static_cast<Enum>(found - words.begin());
@@ -53,7 +53,7 @@ Type<Enum> choice(const std::vector<std::string>& words) {
 
 // Reads `node` as `type`, and reports a value that the type does not accept.
 template <class T>
-std::optional<T> read_as(const Type<T>& type, const Node& node, std::string_view name, Problems& problems) {
+std::optional<T> read_as(const Type<T>& type, const YamlNode& node, std::string_view name, Problems& problems) {
   const int64_t before = problems.count();
   std::optional<T> value = type.read(node, problems);
   if (!value && problems.count() == before) {

@@ -31,7 +31,7 @@ class TreeBuilder final : public YAML::EventHandler {
  public:
   TreeBuilder(PlaceOf place_of, Problems& problems) : place_of_(std::move(place_of)), problems_(problems) {}
 
-  Node take_root() { return std::move(root_); }
+  YamlNode take_root() { return std::move(root_); }
   const YAML::Mark& last_mark() const { return mark_; }
 
   void OnDocumentStart(const YAML::Mark& mark) override {
@@ -42,12 +42,12 @@ class TreeBuilder final : public YAML::EventHandler {
   void OnDocumentEnd() override {}
 
   void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override {
-    if (documents_ == 1) attach(start(Node::Kind::null, mark), anchor);
+    if (documents_ == 1) attach(start(YamlNode::Kind::null, mark), anchor);
   }
 
   void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                 const std::string& value) override {
-    Node node = start(Node::Kind::scalar, mark, tag);
+    YamlNode node = start(YamlNode::Kind::scalar, mark, tag);
     node.text = value;
     node.quoted = tag != "?";
     attach(std::move(node), anchor);
@@ -57,20 +57,20 @@ class TreeBuilder final : public YAML::EventHandler {
     mark_ = mark;
     const auto found = anchors_.find(anchor);
     if (found == anchors_.end()) throw YAML::ParserException(mark, "this alias refers to a value that contains it");
-    Node copy = counted_copy(found->second, open_.size());
+    YamlNode copy = counted_copy(found->second, open_.size());
     copy.place = place_of_(mark);
     attach(std::move(copy), YAML::NullAnchor);
   }
 
   void OnSequenceStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                        YAML::EmitterStyle::value /*style*/) override {
-    open_.push_back({start(Node::Kind::list, mark, tag), anchor});
+    open_.push_back({start(YamlNode::Kind::list, mark, tag), anchor});
   }
   void OnSequenceEnd() override { close(); }
 
   void OnMapStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                   YAML::EmitterStyle::value /*style*/) override {
-    open_.push_back({start(Node::Kind::map, mark, tag), anchor});
+    open_.push_back({start(YamlNode::Kind::map, mark, tag), anchor});
   }
   void OnMapEnd() override {
     pair_up(open_.back().node);
@@ -79,7 +79,7 @@ class TreeBuilder final : public YAML::EventHandler {
 
  private:
   struct Open {
-    Node node;  // a map's keys and values alternate until it closes
+    YamlNode node;  // a map's keys and values alternate until it closes
     YAML::anchor_t anchor;
   };
 
@@ -87,34 +87,34 @@ class TreeBuilder final : public YAML::EventHandler {
     throw YAML::ParserException(second_document_, "a second YAML document starts here; a recipe is one document");
   }
 
-  void count(const Node& node, size_t depth) {
-    bytes_ += sizeof(Node) + node.text.size() + node.key.size() + node.place.size();
+  void count(const YamlNode& node, size_t depth) {
+    bytes_ += sizeof(YamlNode) + node.text.size() + node.key.size() + node.place.size();
     if (depth > kDeepest) throw YAML::ParserException(mark_, fmt::format("nested more than {} deep", kDeepest));
     if (bytes_ > kLargestTree) throw YAML::ParserException(mark_, "too many values, with each alias written out");
   }
 
-  Node start(Node::Kind kind, const YAML::Mark& mark, const std::string& tag = "?") {
+  YamlNode start(YamlNode::Kind kind, const YAML::Mark& mark, const std::string& tag = "?") {
     if (documents_ > 1) refuse_second_document();
     if (tag.size() > 1 && !tag.starts_with("tag:yaml.org,2002:")) {
       throw YAML::ParserException(mark, fmt::format("the tag {} has no meaning in a recipe", shown(tag)));
     }
     mark_ = mark;
-    Node node{.kind = kind, .place = place_of_(mark)};
+    YamlNode node{.kind = kind, .place = place_of_(mark)};
     count(node, open_.size());
     return node;
   }
 
-  void count_tree(const Node& node, size_t depth) {
+  void count_tree(const YamlNode& node, size_t depth) {
     count(node, depth);
-    for (const Node& child : node.children) count_tree(child, depth + 1);
+    for (const YamlNode& child : node.children) count_tree(child, depth + 1);
   }
 
-  Node counted_copy(const Node& node, size_t depth) {
+  YamlNode counted_copy(const YamlNode& node, size_t depth) {
     count_tree(node, depth);
     return node;
   }
 
-  void attach(Node node, YAML::anchor_t anchor) {
+  void attach(YamlNode node, YAML::anchor_t anchor) {
     if (anchor != YAML::NullAnchor) anchors_[anchor] = counted_copy(node, open_.size());
     if (open_.empty()) {
       root_ = std::move(node);
@@ -129,18 +129,18 @@ class TreeBuilder final : public YAML::EventHandler {
     attach(std::move(finished.node), finished.anchor);
   }
 
-  void pair_up(Node& map) {
-    std::vector<Node> items = std::exchange(map.children, {});
-    std::vector<Node> merged;
+  void pair_up(YamlNode& map) {
+    std::vector<YamlNode> items = std::exchange(map.children, {});
+    std::vector<YamlNode> merged;
     std::map<std::string, std::string> places;
     for (size_t i = 0; i + 1 < items.size(); i += 2) {
-      const Node& key = items[i];
-      Node& value = items[i + 1];
-      if (key.kind != Node::Kind::scalar) {
+      const YamlNode& key = items[i];
+      YamlNode& value = items[i + 1];
+      if (key.kind != YamlNode::Kind::scalar) {
         problems_.add(key.place, "a key must be a name, not {}; inside [] or {{}}, put quotes around ${{NAME}}",
                       describe(key));
       } else if (key.text == "<<" && !key.quoted) {
-        if (value.kind != Node::Kind::list) {
+        if (value.kind != YamlNode::Kind::list) {
           merged.push_back(std::move(value));
         } else {
           std::ranges::move(value.children, std::back_inserter(merged));
@@ -153,12 +153,12 @@ class TreeBuilder final : public YAML::EventHandler {
         map.children.push_back(std::move(value));
       }
     }
-    for (Node& other : merged) {
-      if (other.kind != Node::Kind::map) {
+    for (YamlNode& other : merged) {
+      if (other.kind != YamlNode::Kind::map) {
         problems_.add(other.place, "'<<' merges a map or a list of maps, not {}", describe(other));
         continue;
       }
-      for (Node& child : other.children) {
+      for (YamlNode& child : other.children) {
         if (places.emplace(child.key, child.place).second) map.children.push_back(std::move(child));
       }
     }
@@ -166,9 +166,9 @@ class TreeBuilder final : public YAML::EventHandler {
 
   PlaceOf place_of_;
   Problems& problems_;
-  Node root_;
+  YamlNode root_;
   std::vector<Open> open_;
-  std::map<YAML::anchor_t, Node> anchors_;
+  std::map<YAML::anchor_t, YamlNode> anchors_;
   YAML::Mark mark_;
   YAML::Mark second_document_;
   int documents_ = 0;
@@ -180,19 +180,31 @@ std::string explain(const std::string& message) {
   namespace said = YAML::ErrorMsg;
   std::string_view advice;
   if (message == said::END_OF_MAP || message == said::END_OF_SEQ || message == said::MAP_VALUE) {
-    advice = "check the indentation (spaces, not tabs) and the colons of this line and the one before";
+    advice =
+        "on this line and the one before, check the indentation and the space after each colon: both need plain "
+        "spaces, not tabs or no-break spaces";
   } else if (message == said::END_OF_SEQ_FLOW || message == said::END_OF_MAP_FLOW) {
     advice = "close each [ and {, and inside them put quotes around ${NAME}";
+  } else if (message == said::UNKNOWN_TOKEN) {
+    advice = "remove a Markdown fence, and put quotes around a value that starts with `, @ or %";
   } else if (message.starts_with(said::UNKNOWN_ANCHOR)) {
     advice = "put quotes around a glob that starts with *";
   }
   return advice.empty() ? message : fmt::format("not valid YAML ({}); {}", message, advice);
 }
 
-std::optional<Node> parse(const std::string& text, const PlaceOf& place_of, Problems& problems) {
-  // The parser misses a quote that is never closed if the text ends with a line break, so a comment ends it instead.
-  const bool wide = text.find('\0') != std::string::npos;
-  std::istringstream stream(wide ? text : text + "\n#");
+// Works round two faults of the parser. It takes no lone CR for a line break; and it misses a quote that is never
+// closed if the text ends with a line break, so a comment ends it instead.
+std::string mended(std::string text) {
+  if (text.find('\0') != std::string::npos) return text;  // UTF-16 or UTF-32
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '\r' && text[i + 1] != '\n') text[i] = '\n';
+  }
+  return text + "\n#";
+}
+
+std::optional<YamlNode> parse(const std::string& text, const PlaceOf& place_of, Problems& problems) {
+  std::istringstream stream(mended(text));
   TreeBuilder builder(place_of, problems);
   try {
     YAML::Parser parser(stream);
@@ -211,7 +223,7 @@ std::optional<Node> parse(const std::string& text, const PlaceOf& place_of, Prob
 
 bool is_word_letter(unsigned char letter) { return std::isalnum(letter) != 0 || letter == '_'; }
 
-std::string expanded(const Node& node, Problems& problems) {
+std::string expanded(const YamlNode& node, Problems& problems) {
   std::string result;
   for (std::string_view rest = node.text; !rest.empty();) {
     if (!rest.starts_with("${")) {
@@ -238,30 +250,31 @@ std::string expanded(const Node& node, Problems& problems) {
 
 }  // namespace
 
-std::optional<Node> parse_document(const std::string& text, const std::string& file, Problems& problems) {
+std::optional<YamlNode> parse_document(const std::string& text, const std::string& file, Problems& problems) {
   // A mistake at the end of the text belongs to its last line.
-  const int lines = static_cast<int>(std::ranges::count(text, '\n')) + (text.ends_with('\n') ? 0 : 1);
+  const auto breaks = std::max(std::ranges::count(text, '\n'), std::ranges::count(text, '\r'));
+  const int lines = static_cast<int>(breaks) + (text.ends_with('\n') ? 0 : 1);
   const auto place_of = [&](const YAML::Mark& mark) {
     return fmt::format("{}:{}", file, std::clamp(mark.line + 1, 1, lines));
   };
   return parse(text, place_of, problems);
 }
 
-std::optional<Node> parse_value(std::string_view text, const std::string& place, Problems& problems) {
+std::optional<YamlNode> parse_value(std::string_view text, const std::string& place, Problems& problems) {
   while (text.starts_with(' ')) text.remove_prefix(1);
   while (text.ends_with(' ')) text.remove_suffix(1);
-  if (means_null(text)) return Node{.place = place};
+  if (means_null(text)) return YamlNode{.place = place};
   if (text.find_first_of("[{'\"") != 0)
-    return Node{.kind = Node::Kind::scalar, .text = std::string(text), .place = place};
+    return YamlNode{.kind = YamlNode::Kind::scalar, .text = std::string(text), .place = place};
   const auto place_of = [&](const YAML::Mark& /*mark*/) { return place; };
   return parse(std::string(text), place_of, problems);
 }
 
-void expand_variables(Node& node, Problems& problems) {
-  for (Node& child : node.children) expand_variables(child, problems);
-  if (node.kind != Node::Kind::scalar) return;
+void expand_variables(YamlNode& node, Problems& problems) {
+  for (YamlNode& child : node.children) expand_variables(child, problems);
+  if (node.kind != YamlNode::Kind::scalar) return;
   node.text = expanded(node, problems);
-  if (!node.quoted && node.text == "null") node.kind = Node::Kind::null;
+  if (!node.quoted && node.text == "null") node.kind = YamlNode::Kind::null;
 }
 
 std::string to_scalar(std::string_view text) {
@@ -285,12 +298,12 @@ std::string to_scalar(std::string_view text) {
   return scalar + '"';
 }
 
-std::string describe(const Node& node) {
+std::string describe(const YamlNode& node) {
   switch (node.kind) {
-    case Node::Kind::scalar: return shown(node.text);
-    case Node::Kind::list: return fmt::format("a list of {}", node.children.size());
-    case Node::Kind::map: return "a map";
-    case Node::Kind::null: break;
+    case YamlNode::Kind::scalar: return shown(node.text);
+    case YamlNode::Kind::list: return fmt::format("a list of {}", node.children.size());
+    case YamlNode::Kind::map: return "a map";
+    case YamlNode::Kind::null: break;
   }
   return "null";
 }

@@ -2,6 +2,8 @@
 
 #include <rapidcheck.h>
 
+#include <algorithm>
+#include <cmath>
 #include <cstdlib>
 
 #include "recipe/layers.hpp"
@@ -78,11 +80,13 @@ TEST_F(Loading, TypesComeFromTheKey) {
 }
 
 TEST_F(Loading, ReadsFilesAsEditorsSaveThem) {
+  std::string cr = kLeast;
+  std::ranges::replace(cr, '\n', '\r');
   std::string crlf;
   std::string utf16 = "\xFF\xFE";
   for (const char letter : kLeast) crlf += letter == '\n' ? "\r\n" : std::string(1, letter);
   for (const char letter : crlf) utf16 += {letter, '\0'};
-  for (const std::string& text : {"\xEF\xBB\xBF" + kLeast, crlf, utf16, "---\n" + kLeast + "---\n"}) {
+  for (const std::string& text : {"\xEF\xBB\xBF" + kLeast, crlf, cr, utf16, "---\n" + kLeast + "---\n"}) {
     EXPECT_EQ(load(text).values, load(kLeast).values);
   }
 }
