@@ -5,7 +5,7 @@
 
 namespace keel {
 
-// Collectives on host memory. Throws InputError in a build without Gloo.
+// Collectives on host memory. Throws InputError in a build without Gloo. The world must outlive the communicators.
 Connect connect_with_gloo(World& world);
 
 }  // namespace keel

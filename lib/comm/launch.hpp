@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <string>
 
 namespace keel {
@@ -12,12 +11,14 @@ struct Launch {
   int size = 1;
   int local_rank = 0;
   int local_size = 1;
+  std::string identity;  // the same on all ranks, and as unlike another launch's as the launcher allows
 };
 
 // From the environment. Throws InputError for variables that are malformed or contradict each other.
 Launch detect_launch();
 
-// Which of `visible_gpus` GPUs is this rank's. Throws where ranks would have to share one.
+// Which of `visible_gpus` GPUs is this rank's. Throws where ranks would have to share one. A rank that sees a single
+// GPU takes it, since a scheduler may show each task its own.
 int gpu_for(const Launch& launch, int visible_gpus);
 
 }  // namespace keel

@@ -53,6 +53,11 @@ class World {
   // of a failure or loss elsewhere. `on_failure` is not called afterwards.
   Failure fail(ExitCode code, const std::string& cause);
 
+  // For communicators. A rank that waits for others is not blamed for a stall, and the error of one whose collective
+  // broke gives way to any other cause.
+  void set_waiting(bool waiting);
+  void note_broken_collective();
+
  private:
   struct State;
   std::unique_ptr<State> state_;

@@ -1,0 +1,36 @@
+#pragma once
+
+// Where a rank runs, and what follows from knowing that of all ranks.
+
+#include <string>
+#include <vector>
+
+#include "comm/launch.hpp"
+
+namespace keel::comm {
+
+struct Machine {
+  std::string name;
+  std::string kernel;   // its boot id: ranks with the same one share processors
+  std::string network;  // its network namespace
+  std::string cgroup;
+  std::vector<int> cores;  // the affinity mask
+
+  static Machine current();
+  std::string encode() const;
+  static Machine decode(const std::string& text);
+
+  // Equal for ranks that can reach each other over loopback.
+  std::string host_identity() const { return kernel + " " + network; }
+};
+
+// By rank. Different hosts of one name become "name", "name#2"...
+std::vector<std::string> host_names(const std::vector<Machine>& machines);
+
+// `usable_cores` is what the rank could use if it were alone: fewer than its mask holds, if its cgroup has a quota.
+int share_of_cores(const std::vector<Machine>& machines, int rank, int usable_cores);
+
+// Empty unless the launcher has pinned the rank to one core of a host that has more to give.
+std::string pinning_warning(const std::vector<Machine>& machines, const Launch& launch, int host_cores);
+
+}  // namespace keel::comm

@@ -1,0 +1,147 @@
+#include "comm/watchdog.hpp"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "comm/background.hpp"
+#include "core/log.hpp"
+
+namespace keel::comm {
+namespace {
+
+constexpr std::chrono::seconds kTimeToReport(3);
+constexpr std::chrono::seconds kTimeToUnwind(30);
+constexpr double kSecondsToLeave = 2;
+
+}  // namespace
+
+Watchdog::Watchdog(const Meeting& meeting, std::string process, Link link)
+    : meeting_(meeting),
+      process_(std::move(process)),
+      wake_(checked(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC), "start the watchdog")),
+      link_(std::move(link)) {
+  thread_ = start_background_thread([this] { run(); });
+}
+
+Watchdog::~Watchdog() {
+  {
+    const std::lock_guard lock(mutex_);
+    leaving_ = true;
+    send(status().encode());
+  }
+  changed_.notify_all();
+  thread_.join();
+  // A rank that an exception carries off has not left in good order.
+  if (std::uncaught_exceptions() > exceptions_at_start_) return;
+  // The hub hangs up first, or the goodbye could be discarded unsent.
+  link_.send({Kind::goodbye});
+  while (link_.await(kSecondsToLeave)) {
+  }
+}
+
+std::vector<std::string> Watchdog::exchange(const std::string& value) {
+  std::unique_lock lock(mutex_);
+  waiting_ = true;
+  send({Kind::value, {value}});
+  changed_.wait(lock, [&] { return values_ || failure_ || hub_left_; });
+  waiting_ = false;
+  if (values_) return std::exchange(values_, {}).value_or(std::vector<std::string>());
+  if (!failure_) throw RunError("{}", left_early(rank_zero_).message);
+  if (failure_->code == ExitCode::bad_input) throw InputError("{}", failure_->message);
+  throw RunError("{}", failure_->message);
+}
+
+Failure Watchdog::fail(ExitCode code, const std::string& cause) {
+  const Failure own = failed(status(), meeting_.launch.size, code, cause);
+  std::unique_lock lock(mutex_);
+  failing_ = true;
+  send(encode(collective_broke_ ? Kind::echo : Kind::failure, own));
+  changed_.wait(lock, [&] { return failure_ || hub_left_; });
+  return failure_.value_or(collective_broke_ ? left_early(rank_zero_) : own);
+}
+
+void Watchdog::send(const Message& message) {
+  link_.send(message);
+  eventfd_write(wake_.get(), 1);
+}
+
+void Watchdog::run() {
+  std::unique_lock lock(mutex_);
+  keep_link(lock);
+  // The lock is kept to the end, so that the main thread can neither report this failure again nor outrun it.
+  if (failure_ && met_ && !failing_) end_process(*failure_);
+  if (failure_ || hub_left_) link_ = {};
+  changed_.notify_all();
+  // The main thread has the failure, but may hang on its way out.
+  if (failure_ && !changed_.wait_for(lock, kTimeToUnwind, [&] { return leaving_; })) {
+    _exit(static_cast<int>(failure_->code));
+  }
+}
+
+void Watchdog::keep_link(std::unique_lock<std::mutex>& lock) {
+  const double patience = longest_silence(meeting_.timeout_seconds);
+  AwakeClock clock(meeting_.timeout_seconds);
+  double heard_at = 0;
+  double next_beat = 0;
+  while (!failure_ && !hub_left_) {
+    pollfd watched[] = {{link_.socket().get(), link_.events()}, {wake_.get(), POLLIN}};
+    lock.unlock();
+    poll(watched, 2, clock.milliseconds_until(next_beat));
+    lock.lock();
+    if (leaving_) return;
+    eventfd_t ignored = 0;
+    eventfd_read(wake_.get(), &ignored);
+    const double now = clock.now();
+    link_.flush();
+    while (!failure_ && !hub_left_) {
+      auto message = link_.receive();
+      if (!message) break;
+      heard_at = now;
+      hear(std::move(*message));
+    }
+    if (failure_ || hub_left_) return;
+    if (!link_.open()) {
+      failure_ = lost(rank_zero_);
+    } else if (now - heard_at > patience) {
+      failure_ = silent(rank_zero_, patience);
+    } else if (now >= next_beat) {
+      next_beat = now + clock.tick();
+      link_.send(status().encode());
+    }
+  }
+}
+
+void Watchdog::hear(Message message) {
+  switch (message.kind) {
+    case Kind::beat: rank_zero_ = Status::decode(message); break;
+    case Kind::values:
+      values_ = std::move(message.fields);
+      met_ = true;
+      changed_.notify_all();
+      break;
+    case Kind::failure: failure_ = decode_failure(message); break;
+    case Kind::goodbye: hub_left_ = true; break;
+    default: break;
+  }
+}
+
+void Watchdog::end_process(const Failure& failure) const {
+  const int code = static_cast<int>(failure.code);
+  std::thread([code] {
+    std::this_thread::sleep_for(kTimeToReport);
+    _exit(code);
+  }).detach();
+  try {
+    if (meeting_.on_failure) {
+      meeting_.on_failure(failure);
+    } else {
+      log::write(log::Level::error, failure.message);
+    }
+  } catch (const std::exception& error) {
+    log::write(log::Level::error, fmt::format("{}\nreporting that failed too: {}", failure.message, error.what()));
+  }
+  _exit(code);
+}
+
+}  // namespace keel::comm

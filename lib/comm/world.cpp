@@ -1,0 +1,100 @@
+#include "comm/world.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "comm/hub.hpp"
+#include "comm/machine.hpp"
+#include "comm/rendezvous.hpp"
+#include "comm/watchdog.hpp"
+#include "core/host.hpp"
+#include "core/log.hpp"
+
+namespace keel {
+
+using namespace comm;
+
+struct World::State {
+  explicit State(Meeting given);
+  Link start_hub(const Machine& machine, const std::string& chosen, const Message& hello);
+  std::string agree_on_address(const std::string& own_end, const std::string& hub_end);
+
+  Meeting meeting;
+  std::vector<std::string> hosts;
+  std::string address;
+  int share_of_cores = 1;
+  // They end in the reverse order: the watchdog's going stops the hub, and the folder is let go last.
+  std::unique_ptr<Claim> claim;
+  std::unique_ptr<Hub> hub;
+  std::unique_ptr<Watchdog> watchdog;
+};
+
+World::State::State(Meeting given) : meeting(std::move(given)) {
+  const Launch& launch = meeting.launch;
+  KEEL_CHECK(launch.rank >= 0 && launch.rank < launch.size && meeting.timeout_seconds > 0);
+  const std::string chosen = chosen_address();
+  const Machine machine = Machine::current();
+  const std::string process = fmt::format("{}, pid {}", machine.name, getpid());
+  Message hello{Kind::hello, {std::to_string(launch.rank), process}};
+  hello.fields.insert(hello.fields.end(), meeting.agreement.begin(), meeting.agreement.end());
+
+  Link link = launch.rank == 0 ? start_hub(machine, chosen, hello) : join(meeting, machine, hello);
+  const std::string own_end = chosen.empty() ? local_address(link.socket()) : chosen;
+  const std::string hub_end = peer_address(link.socket());
+  watchdog = std::make_unique<Watchdog>(meeting, process, std::move(link));
+
+  std::vector<Machine> machines;
+  for (const std::string& text : watchdog->exchange(machine.encode())) machines.push_back(Machine::decode(text));
+  if (claim) claim->close_entry();
+  hosts = host_names(machines);
+  address = agree_on_address(own_end, hub_end);
+  share_of_cores = comm::share_of_cores(machines, launch.rank, host::usable_cores());
+  const std::string warning = pinning_warning(machines, launch, static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN)));
+  if (!warning.empty() && launch.local_rank == 0) log::write(log::Level::warning, warning);
+}
+
+Link World::State::start_hub(const Machine& machine, const std::string& chosen, const Message& hello) {
+  const Launch& launch = meeting.launch;
+  Descriptor listener;
+  std::vector<std::string> addresses;
+  if (launch.size > 1) {
+    const std::string only = launch.local_size == launch.size ? kLoopback : chosen;
+    listener = listen_on(only);
+    addresses = only.empty() ? outward_addresses() : std::vector{only};
+    if (only.empty()) addresses.emplace_back(kLoopback);
+  }
+  claim = std::make_unique<Claim>(meeting, machine, listener, addresses);
+  auto [own_end, hub_end] = connected_pair();
+  Link link(std::move(own_end));
+  link.trust();
+  link.send(hello);
+  hub = std::make_unique<Hub>(launch.size, meeting.timeout_seconds, claim->token(), std::move(listener),
+                              std::move(hub_end));
+  return link;
+}
+
+// A connection that works shows which addresses do. Ranks beside rank 0 have none that leaves their host, so they take
+// the address at which another host found it.
+std::string World::State::agree_on_address(const std::string& own_end, const std::string& hub_end) {
+  const auto elsewhere = std::ranges::find_if(hosts, [&](const std::string& host) { return host != hosts[0]; });
+  if (elsewhere == hosts.end()) return kLoopback;
+  const std::vector<std::string> hub_ends = watchdog->exchange(hub_end);
+  return hosts[meeting.launch.rank] == hosts[0] ? hub_ends[elsewhere - hosts.begin()] : own_end;
+}
+
+World::World(Meeting meeting) : state_(std::make_unique<State>(std::move(meeting))) {}
+World::~World() = default;
+
+const Launch& World::launch() const { return state_->meeting.launch; }
+double World::timeout_seconds() const { return state_->meeting.timeout_seconds; }
+const std::vector<std::string>& World::hosts() const { return state_->hosts; }
+const std::string& World::address() const { return state_->address; }
+int World::share_of_cores() const { return state_->share_of_cores; }
+
+std::vector<std::string> World::exchange(const std::string& value) { return state_->watchdog->exchange(value); }
+Failure World::fail(ExitCode code, const std::string& cause) { return state_->watchdog->fail(code, cause); }
+void World::set_waiting(bool waiting) { state_->watchdog->set_waiting(waiting); }
+void World::note_broken_collective() { state_->watchdog->note_broken_collective(); }
+
+}  // namespace keel
