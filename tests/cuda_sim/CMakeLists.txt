@@ -1,0 +1,33 @@
+if(NOT KEEL_HAS_CUDA_HEADERS)
+  return()
+endif()
+
+find_package(Boost 1.74 CONFIG REQUIRED COMPONENTS context)
+
+# The CUDA backend's own host code and kernels, on the simulator.
+get_target_property(kernels keel_cuda_host KEEL_KERNELS)
+set(simulator blas.cpp instructions.cpp memory.cpp runtime.cpp threads.cpp)
+add_library(keel_cuda_sim STATIC ${simulator} ${kernels})
+target_include_directories(keel_cuda_sim PUBLIC include ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(keel_cuda_sim PUBLIC keel_backend CUDA::headers PRIVATE keel_cuda_host Boost::context)
+# Kernels read vectors through other types, as nvcc allows, and round each product that they ask to have rounded.
+set_source_files_properties(${kernels} PROPERTIES
+  LANGUAGE CXX
+  COMPILE_OPTIONS "-fno-strict-aliasing;-ffp-contract=off;-Wno-unknown-pragmas")
+set_source_files_properties(blas.cpp instructions.cpp PROPERTIES COMPILE_OPTIONS -O3)
+
+keel_test(cuda_sim
+  SOURCES backend_test.cpp kernels_test.cpp simulator_test.cpp
+  LIBRARIES keel_cuda_sim keel_operations_suite)
+set(backend ${PROJECT_SOURCE_DIR}/lib/backend/cuda)
+target_compile_definitions(cuda_sim_test PRIVATE KEEL_KERNEL_FOLDER="${backend}/kernels")
+target_compile_options(cuda_sim_test PRIVATE -Wno-unknown-pragmas)
+
+add_library(keel_fake_driver SHARED fake_driver.cpp)
+set_target_properties(keel_fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+keel_test(cuda_libraries
+  SOURCES libraries_test.cpp
+  LIBRARIES keel_cuda_absent keel_cuda_loader keel_fake_driver)
+target_compile_definitions(cuda_libraries_test PRIVATE
+  KEEL_FAKE_DRIVER="$<TARGET_FILE:keel_fake_driver>"
+  KEEL_TOOLKIT="${CUDAToolkit_LIBRARY_DIR}/..")

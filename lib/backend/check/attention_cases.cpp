@@ -26,20 +26,20 @@ struct Problem {
   int64_t value_size = key_size;
   float dropout = 0;
   bool deterministic = false;
+  int64_t margin = 8;  // columns on each side of a view
   Distribution inputs;
   double bf16_tolerance = 0.01;  // probabilities and their gradients are rounded on the way
   double fp32_tolerance = 1e-5;
 };
 
 // A view with columns on both sides, as a part of the joint projection has.
-Tensor with_margins(Probe& probe, int64_t rows, int64_t cols, const std::vector<float>& values,
+Tensor with_margins(Probe& probe, int64_t rows, int64_t cols, int64_t margin, const std::vector<float>& values,
                     Tensor* whole = nullptr) {
-  constexpr int64_t kMargin = 8;
-  std::vector<float> padded(rows * (cols + 2 * kMargin), 0);
-  for (int64_t i = 0; i < rows * cols; ++i) padded[i / cols * (cols + 2 * kMargin) + kMargin + i % cols] = values[i];
-  const Tensor tensor = probe.tensor(probe.dtype(), rows, cols + 2 * kMargin, padded);
+  std::vector<float> padded(rows * (cols + 2 * margin), 0);
+  for (int64_t i = 0; i < rows * cols; ++i) padded[i / cols * (cols + 2 * margin) + margin + i % cols] = values[i];
+  const Tensor tensor = probe.tensor(probe.dtype(), rows, cols + 2 * margin, padded);
   if (whole != nullptr) *whole = tensor;
-  return tensor.col_range(kMargin, cols);
+  return tensor.col_range(margin, cols);
 }
 
 op::AttentionInputs make_inputs(Probe& probe, const Problem& problem) {
@@ -63,9 +63,9 @@ op::AttentionInputs make_inputs(Probe& probe, const Problem& problem) {
           .scale = 1 / std::sqrt(static_cast<float>(problem.key_size)),
           .mask = {.query_offset = problem.earlier_keys},
           .dropout = probe.dropout(problem.dropout),
-          .q = with_margins(probe, query_rows, q_cols, q),
-          .k = with_margins(probe, key_rows, k_cols, k),
-          .v = with_margins(probe, key_rows, v_cols, v)};
+          .q = with_margins(probe, query_rows, q_cols, problem.margin, q),
+          .k = with_margins(probe, key_rows, k_cols, problem.margin, k),
+          .v = with_margins(probe, key_rows, v_cols, problem.margin, v)};
 }
 
 op::AttentionOutputs run_forward(Probe& probe, const op::AttentionInputs& in, double tolerance) {
@@ -93,7 +93,7 @@ void attention(Probe& probe, const Problem& problem) {
   Tensor d_k;
   Tensor d_v;
   const auto unwritten = [&](const Tensor& like, Tensor& whole) {
-    return with_margins(probe, like.rows(), like.cols(), std::vector<float>(like.size(), NAN), &whole);
+    return with_margins(probe, like.rows(), like.cols(), problem.margin, std::vector<float>(like.size(), NAN), &whole);
   };
   probe.run(op::AttentionBackward{
       .in = in,
@@ -137,6 +137,8 @@ void add_attention_cases(std::vector<Case>& cases) {
     add(named("deterministic"), {.heads = 2, .queries = 150, .key_size = size, .dropout = 0.2F, .deterministic = true});
     add(named("earlier_keys"), {.samples = 2, .queries = 45, .earlier_keys = 91, .key_size = size, .dropout = 0.2F});
   }
+  add("long_deterministic", {.queries = 400, .earlier_keys = 5, .deterministic = true});
+  add("unaligned_views", {.heads = 2, .queries = 70, .margin = 3});
   add("size_1", {.heads = 3, .kv_heads = 3, .queries = 33, .key_size = 1});
   add("size_256", {.queries = 40, .key_size = 256});
   add("unequal_sizes", {.heads = 2, .queries = 50, .key_size = 48, .value_size = 33});

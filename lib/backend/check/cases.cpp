@@ -234,6 +234,10 @@ std::vector<Case> all_cases() {
     add("rmsnorm_last_" + shape, add_norm, NormKind::rmsnorm, size, NormSite::last);
   }
   add("layernorm_unbiased", add_norm, NormKind::layernorm, Size{9, 768}, NormSite::last);
+  // Wider than a GPU block's registers hold.
+  add("layernorm_widest", add_norm, NormKind::layernorm, Size{5, 16424}, NormSite::inner_with_dropout);
+  add("rmsnorm_wide_odd", add_norm, NormKind::rmsnorm, Size{5, 2051}, NormSite::first);
+  add("sums_many_rows", sums, Size{9000, 8});
   add("gelu_huge_inputs", activation, ActivationKind::gelu, Size{4, 64}, 300.0F);
   add("gelu_tanh_huge_inputs", activation, ActivationKind::gelu_tanh, Size{4, 64}, 300.0F);
   add("swiglu_huge_inputs", activation, ActivationKind::swiglu, Size{4, 64}, 300.0F);

@@ -1,1 +1,38 @@
-keel_library(cuda SOURCES absent.cpp PUBLIC keel_backend)
+# keel_cuda is the backend where nvcc builds it, and otherwise a stand-in that says so.
+
+keel_library(cuda_absent SOURCES absent.cpp PUBLIC keel_backend PRIVATE ${CMAKE_DL_LIBS})
+
+if(KEEL_HAS_CUDA_HEADERS)
+  keel_library(cuda_loader SOURCES blas.cpp library.cpp PUBLIC keel_core CUDA::headers PRIVATE ${CMAKE_DL_LIBS})
+
+  # The simulator links these same objects, and compiles the same kernels as C++.
+  add_library(keel_cuda_host OBJECT cuda_backend.cpp matmul.cpp stream.cpp upload_ring.cpp)
+  target_link_libraries(keel_cuda_host PUBLIC keel_backend CUDA::headers)
+
+  set(kernels attention flash_backward flash_forward flat general_attention norm pointwise sums vocabulary)
+  list(TRANSFORM kernels REPLACE ".+" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/\\0.cu")
+  set_target_properties(keel_cuda_host PROPERTIES KEEL_KERNELS "${kernels}")
+endif()
+
+if(NOT KEEL_HAS_CUDA)
+  add_library(keel_cuda ALIAS keel_cuda_absent)
+  return()
+endif()
+
+add_library(keel_cuda_kernels OBJECT ${kernels})
+target_link_libraries(keel_cuda_kernels PRIVATE keel_backend)
+# clang-tidy cannot read nvcc's commands, and uses the simulator's.
+set_target_properties(keel_cuda_kernels PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+target_compile_options(keel_cuda_kernels PRIVATE -Xptxas=-warn-spills,-warn-lmem-usage)
+if(KEEL_TESTS)
+  # A register spill in any kernel, on any architecture, fails the build.
+  target_compile_options(keel_cuda_kernels PRIVATE -Xptxas=-Werror)
+endif()
+if(KEEL_WARNINGS_AS_ERRORS)
+  target_compile_options(keel_cuda_kernels PRIVATE -Werror=all-warnings)
+endif()
+
+keel_library(cuda
+  SOURCES $<TARGET_OBJECTS:keel_cuda_host> $<TARGET_OBJECTS:keel_cuda_kernels>
+  PUBLIC keel_backend
+  PRIVATE keel_cuda_loader CUDA::cudart_static)

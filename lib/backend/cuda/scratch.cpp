@@ -1,7 +1,78 @@
 #include "backend/cuda/scratch.hpp"
 
-namespace keel::cuda {
+#include <algorithm>
 
-int64_t scratch_bytes(const DeviceInfo& /*device*/, const Operation& /*operation*/) { return 0; }
+#include "backend/cuda/geometry.hpp"
+#include "core/arena.hpp"
+
+namespace keel::cuda {
+namespace {
+
+constexpr int64_t kMiB = int64_t{1} << 20;
+constexpr int64_t kFloat = sizeof(float);
+
+// As many blocks as are wanted, up to what the card runs at once.
+int64_t resident(const DeviceInfo& device, int64_t wanted, int64_t per_multiprocessor) {
+  return std::max<int64_t>(std::min(wanted, device.multiprocessors * per_multiprocessor), 1);
+}
+
+struct Scratch {
+  const DeviceInfo& device;
+
+  int64_t operator()(const op::Sum& sum) const { return sum_blocks(device, sum.x.size()) * size_of(DType::fp64); }
+
+  // NVIDIA's advice for each architecture. A product that takes microseconds cannot use so much.
+  int64_t operator()(const op::Matmul& matmul) const {
+    if (static_cast<double>(matmul.out.size()) * static_cast<double>(matmul.depth()) < 0x1p28) return kMiB;
+    return device.compute_capability >= 90 ? 32 * kMiB : 4 * kMiB;
+  }
+
+  int64_t operator()(const op::BiasGradient& bias) const {
+    return bias_strips(device, bias.d_out.rows(), bias.d_out.cols()) * bias.d_out.cols() * kFloat;
+  }
+
+  int64_t operator()(const op::AddNormBackward& norm) const {
+    const int64_t width = norm.sum.cols();
+    return norm_backward_blocks(device, norm.sum.rows(), width) * width * (norm.d_bias ? 2 : 1) * kFloat;
+  }
+
+  int64_t operator()(const op::AttentionBackward& attention) const {
+    const bool sums_d_q = !attention.deterministic && suits_flash(device, attention.in);
+    return delta_bytes(attention.in) + (sums_d_q ? attention.in.q.size() * kFloat : 0);
+  }
+
+  int64_t operator()(const auto& /*other*/) const { return 0; }
+};
+
+}  // namespace
+
+int row_threads(int64_t width, int per_thread) {
+  return static_cast<int>(std::clamp<int64_t>(round_up(ceil_div(width, per_thread), kWarp), kWarp, kMaxRowThreads));
+}
+
+int64_t sum_blocks(const DeviceInfo& device, int64_t size) { return resident(device, ceil_div(size, 4096), 8); }
+
+int64_t bias_strips(const DeviceInfo& device, int64_t rows, int64_t cols) {
+  const int64_t across = std::max<int64_t>(ceil_div(cols, kStripVectors * kVector), 1);
+  return ceil_div(resident(device, ceil_div(rows, 128) * across, 8), across);
+}
+
+// The kernel's registers allow a multiprocessor kMaxRowThreads threads.
+int64_t norm_backward_blocks(const DeviceInfo& device, int64_t rows, int64_t width) {
+  return resident(device, ceil_div(rows, 4), kMaxRowThreads / row_threads(width, kNormBackwardHeld * kVector));
+}
+
+bool suits_flash(const DeviceInfo& device, const op::AttentionInputs& in) {
+  return device.compute_capability >= 80 && in.q.dtype() == DType::bf16 && in.key_size() == in.value_size() &&
+         (in.key_size() == 64 || in.key_size() == 128);
+}
+
+int64_t delta_bytes(const op::AttentionInputs& in) {
+  return round_up(in.q.rows() * in.heads * kFloat, Arena::kAlignment);
+}
+
+int64_t scratch_bytes(const DeviceInfo& device, const Operation& operation) {
+  return std::visit(Scratch{device}, operation);
+}
 
 }  // namespace keel::cuda

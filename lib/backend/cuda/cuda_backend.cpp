@@ -1,0 +1,156 @@
+#include <utility>
+
+#include "backend/cuda/kernels.hpp"
+#include "backend/cuda/matmul.hpp"
+#include "backend/cuda/open.hpp"
+#include "backend/cuda/upload_ring.hpp"
+#include "backend/device.hpp"
+#include "core/error.hpp"
+#include "core/units.hpp"
+
+namespace keel::cuda {
+namespace {
+
+// An estimate: kernels are loaded at their first use, cuBLASLt's among them.
+constexpr int64_t kReserveBytes = int64_t{512} << 20;
+
+int64_t free_bytes() {
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+  return static_cast<int64_t>(free);
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(DeviceInfo info) : info_(std::move(info)) {
+    warm_up();
+    info_.free_bytes = free_bytes();
+  }
+
+  const DeviceInfo& info() const override { return info_; }
+
+  std::byte* allocate(int64_t bytes) override {
+    void* data = nullptr;
+    const cudaError_t result = cudaMalloc(&data, bytes);
+    if (result == cudaErrorMemoryAllocation) {
+      cudaGetLastError();  // or cuBLASLt would take the error for its own
+      throw MemoryError("the {} cannot give {}: {} is free; nvidia-smi lists the processes that hold the rest",
+                        info_.name, format_bytes(bytes), format_bytes(free_bytes()));
+    }
+    check(result, "cudaMalloc");
+    return static_cast<std::byte*>(data);
+  }
+
+  // A fault that these calls meet stays with the device, and the next download reports it.
+  void release(std::byte* data) noexcept override {
+    cudaStreamSynchronize(stream_.handle());
+    cudaFree(data);
+  }
+
+  void run(const Operation& operation, const Tensor& scratch) override {
+    const Context context{stream_, scratch};
+    last_operation_ = std::visit([](const auto& op) { return op.kName; }, operation);
+    naming("in", [&] { std::visit([&](const auto& op) { queue(context, op); }, operation); });
+  }
+
+  void upload(std::span<const std::byte> source, const Tensor& destination) override {
+    naming("in an upload after", [&] { uploads_.upload(source, destination.data()); });
+  }
+
+  void download(const Tensor& source, std::span<std::byte> destination) override {
+    naming("in or before", [&] {
+      if (!destination.empty()) {
+        check(cudaMemcpyAsync(destination.data(), source.data(), destination.size(), cudaMemcpyDeviceToHost,
+                              stream_.handle()),
+              "cudaMemcpyAsync");
+      }
+      stream_.wait();
+    });
+  }
+
+ private:
+  void queue(const Context& context, const op::Matmul& matmul) { matmuls_.run(context, matmul); }
+  void queue(const Context& context, const auto& op) { cuda::run(context, op); }
+
+  void naming(std::string_view when, const auto& action) const {
+    try {
+      action();
+    } catch (const RunError& error) {
+      throw RunError("on the GPU, {} {}: {}", when, last_operation_, error.what());
+    }
+  }
+
+  // Shows at once whether this build's kernels and cuBLASLt run on the card, and lets both take their memory.
+  void warm_up() {
+    constexpr int kSide = 16;
+    Device device(*this, int64_t{2} << 20);
+    const Tensor ones = device.empty(DType::fp32, kSide, kSide);
+    const Tensor product = device.empty_like(ones);
+    device.run(op::Fill{.out = ones, .value = 1});
+    device.run(op::Matmul{.a = ones, .b = ones, .out = product});
+    if (device.download<float>(product) != std::vector<float>(product.size(), kSide)) {
+      throw RunError("the {} gets a small matrix product wrong; check the card and its driver", info_.name);
+    }
+  }
+
+  DeviceInfo info_;
+  Stream stream_{info_};
+  Matmuls matmuls_;
+  UploadRing uploads_{stream_};
+  std::string_view last_operation_;
+};
+
+int driver_version() {
+  int version = 0;
+  cudaDriverGetVersion(&version);  // leaves 0 where there is none
+  return version;
+}
+
+DeviceInfo describe_first_gpu(int host_threads) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, 0), "cudaGetDeviceProperties");
+  return {.kind = DeviceKind::cuda,
+          .name = properties.name,
+          .reserve_bytes = kReserveBytes,
+          .threads = host_threads,
+          .compute_capability = properties.major * 10 + properties.minor,
+          .multiprocessors = properties.multiProcessorCount,
+          .shared_bytes_per_block = static_cast<int64_t>(properties.sharedMemPerBlockOptin)};
+}
+
+}  // namespace
+
+std::optional<std::string> why_no_gpu() {
+  int count = 0;
+  const cudaError_t result = cudaGetDeviceCount(&count);
+  if (result == cudaErrorStubLibrary) return "libcuda.so.1 is a toolkit's stub, not a driver";
+  if (result == cudaErrorInsufficientDriver && driver_version() == 0) return "no NVIDIA driver is installed";
+  if (result == cudaErrorNoDevice || (result == cudaSuccess && count == 0)) {
+    return "the NVIDIA driver shows no GPU to this process";
+  }
+  return std::nullopt;
+}
+
+std::unique_ptr<Backend> open(int host_threads) {
+  if (const auto reason = why_no_gpu()) {
+    throw RunError("there is no GPU to use: {}; check nvidia-smi and CUDA_VISIBLE_DEVICES, or set run.device=cpu",
+                   *reason);
+  }
+  int count = 0;
+  const cudaError_t result = cudaGetDeviceCount(&count);
+  if (result == cudaErrorInsufficientDriver) {
+    throw RunError(
+        "the NVIDIA driver serves CUDA up to {}.{}, and this build of Keel needs {}.0; update the driver, build Keel "
+        "with a toolkit that it serves (12.0 or later), or set run.device=cpu",
+        driver_version() / 1000, driver_version() % 1000 / 10, CUDART_VERSION / 1000);
+  }
+  if (result != cudaSuccess) {
+    throw RunError("the NVIDIA driver does not start: {} ({}); check nvidia-smi, or set run.device=cpu",
+                   cudaGetErrorString(result), cudaGetErrorName(result));
+  }
+  check(cudaSetDevice(0), "cudaSetDevice");
+  return std::make_unique<CudaBackend>(describe_first_gpu(host_threads));
+}
+
+}  // namespace keel::cuda

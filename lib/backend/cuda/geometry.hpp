@@ -1,0 +1,31 @@
+#pragma once
+
+// How work is cut up, wherever that decides the size of scratch. Plain C++, shared by the plan and the kernels.
+
+#include <cstdint>
+
+#include "backend/device_info.hpp"
+#include "backend/operations.hpp"
+
+namespace keel::cuda {
+
+inline constexpr int kWarp = 32;
+inline constexpr int kVector = 8;  // elements that a thread moves at once: 16 bytes of a 16-bit type
+
+// The threads that share a row, so that each has at most `per_thread` elements of it where a block allows.
+inline constexpr int kMaxRowThreads = 512;
+int row_threads(int64_t width, int per_thread);
+
+// Each of these blocks or strips leaves partial sums in scratch, which a second kernel adds in a fixed order.
+int64_t sum_blocks(const DeviceInfo& device, int64_t size);
+inline constexpr int kStripVectors = 8;  // a block's share of a row
+int64_t bias_strips(const DeviceInfo& device, int64_t rows, int64_t cols);
+inline constexpr int kNormBackwardHeld = 2;  // vectors that a thread keeps in registers
+int64_t norm_backward_blocks(const DeviceInfo& device, int64_t rows, int64_t width);
+
+// Whether the tensor-core kernels take this dtype and head size on this card. They also need aligned rows.
+bool suits_flash(const DeviceInfo& device, const op::AttentionInputs& in);
+// Backward's scratch begins with one delta for each query of each head. The fp32 sum of dQ follows, if there is one.
+int64_t delta_bytes(const op::AttentionInputs& in);
+
+}  // namespace keel::cuda

@@ -1,0 +1,41 @@
+#pragma once
+
+// The operations that are Keel's own kernels. Each call queues its work and returns.
+
+#include "backend/cuda/stream.hpp"
+#include "backend/operations.hpp"
+
+namespace keel::cuda {
+
+struct Context {
+  Stream& stream;
+  const Tensor& scratch;
+
+  const DeviceInfo& device() const { return stream.device(); }
+};
+
+void run(const Context& context, const op::Fill& fill);
+void run(const Context& context, const op::Round& round);
+void run(const Context& context, const op::Sum& sum);
+void run(const Context& context, const op::BiasGradient& bias);
+void run(const Context& context, const op::AddNorm& norm);
+void run(const Context& context, const op::AddNormBackward& norm);
+void run(const Context& context, const op::Activation& activation);
+void run(const Context& context, const op::ActivationBackward& activation);
+void run(const Context& context, const op::Rope& rope);
+void run(const Context& context, const op::Attention& attention);
+void run(const Context& context, const op::AttentionBackward& attention);
+void run(const Context& context, const op::Embedding& embedding);
+void run(const Context& context, const op::EmbeddingBackward& embedding);
+void run(const Context& context, const op::LogitStatistics& statistics);
+void run(const Context& context, const op::CombineStatistics& combine);
+void run(const Context& context, const op::CrossEntropy& entropy);
+void run(const Context& context, const op::AdamW& adamw);
+
+// Sets every row of the strided `out` to `row`, or to zero if that is left out.
+void repeat_row(Stream& stream, const Tensor& row, const Tensor& out);
+
+// total += the sum of the `rows` rows of `partials`, always in the same order.
+void add_partials(Stream& stream, const float* partials, int64_t rows, const Tensor& total);
+
+}  // namespace keel::cuda

@@ -1,0 +1,177 @@
+// Attention's forward pass on tensor cores, after Dao, "FlashAttention-2". A block has 128 queries of one head, 32 to
+// a warp, and walks over the keys that they see. The next tiles of K and V are copied while it works on these.
+
+#include "backend/cuda/kernels/tensor_core.cuh"
+
+namespace keel::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarp;
+constexpr int kRowBlocks = 2;
+constexpr int kWarpQueries = kRowBlocks * kBlock;
+constexpr int kQueries = kWarps * kWarpQueries;
+
+template <class T, int kSize>
+struct Tiles {
+  static constexpr int kKeys = kSize == 64 ? 64 : 32;  // as many as the registers hold beside the output
+  Tile<T, kQueries, kSize> q;
+  Tile<T, kKeys, kSize> k[2];
+  Tile<T, kKeys, kSize> v[2];
+};
+
+// The running softmax of a lane's two rows in a row of blocks.
+struct Softmax {
+  Floats<2> largest_dot{{-INFINITY, -INFINITY}};
+  Floats<2> total{};    // this lane's share of the sum of the weights
+  Floats<4> rounded{};  // the sum of the rounded weights, as mma leaves it: entries 0 and 2
+
+  // Turns `dots` into weights, and rescales all that was summed so far to the new maximum.
+  template <int kKeyBlocks, int kOutBlocks>
+  KEEL_DEVICE void absorb(const AttentionShape& shape, Sums (&dots)[kKeyBlocks], Sums (&out)[kOutBlocks]) {
+    Floats<2> largest = largest_dot;
+#pragma unroll
+    for (int n = 0; n < kKeyBlocks; ++n) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) largest[half_of(i)] = fmaxf(largest[half_of(i)], dots[n][i]);
+    }
+    Floats<2> base;
+    Floats<2> rescale;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      // Every query sees key 0, so this is finite from the first tile on.
+      largest[half] = reduce_lanes<4>(largest[half], Max{});
+      base[half] = shape.logit(largest[half]);
+      rescale[half] = shape.weight(largest_dot[half], base[half]);
+      total[half] *= rescale[half];
+      rounded[2 * half] *= rescale[half];
+    }
+    largest_dot = largest;
+#pragma unroll
+    for (int n = 0; n < kOutBlocks; ++n) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) out[n][i] *= rescale[half_of(i)];
+    }
+#pragma unroll
+    for (int n = 0; n < kKeyBlocks; ++n) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        dots[n][i] = shape.weight(dots[n][i], base[half_of(i)]);
+        total[half_of(i)] += dots[n][i];
+      }
+    }
+  }
+
+  // A product with ones sums the weights just as the product with V does, for one instruction.
+  template <class T>
+  KEEL_DEVICE void add_rounded(const Fragment<T>& weights) {
+    const uint32_t ones[2] = {Half<T>::kPairOfOnes, Half<T>::kPairOfOnes};
+    ptx::mma(T{}, rounded.value, weights.word, ones);
+  }
+};
+
+template <class T>
+KEEL_DEVICE void zero_dropped(Fragment<T>& weights, uint32_t kept) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    if ((kept >> i & 1) == 0) weights.word[i / 2] &= i % 2 == 0 ? 0xFFFF0000 : 0x0000FFFF;
+  }
+}
+
+// Writes the results for the row of blocks at position `first`, and returns the lane's largest dot product.
+template <class T, int kOutBlocks>
+KEEL_DEVICE float finish(const AttentionArguments<T>& attention, Head head, int first, const Softmax& softmax,
+                         const Sums (&out)[kOutBlocks]) {
+  const float keep_scale = attention.dropout.keep_scale;
+  write_rows(out, {{keep_scale / softmax.rounded[0], keep_scale / softmax.rounded[2]}},
+             attention.queries(attention.out, head, kOutBlocks * kBlock), first,
+             [&](T* row, int col, const Floats<4>& values) { store_output(attention, row, col, values); });
+
+  const HeadRows<float> log_sum_exp = attention.per_query(attention.log_sum_exp, head);
+  float largest_dot = -INFINITY;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float total = reduce_lanes<4>(softmax.total[half], Add{});
+    const int query = first + row_of(2 * half);
+    if (!log_sum_exp.holds(query)) continue;
+    if (lane_index() % 4 == 0) *log_sum_exp.at(query) = attention.logit(softmax.largest_dot[half]) + log2f(total);
+    largest_dot = fmaxf(largest_dot, softmax.largest_dot[half]);
+  }
+  return largest_dot;
+}
+
+template <class T, int kSize, bool kDropout>
+__global__ void __launch_bounds__(kThreads, 2) flash_forward_kernel(AttentionArguments<T> attention, TileOrder order) {
+  constexpr int kKeys = Tiles<T, kSize>::kKeys;
+  Tiles<T, kSize>& tiles = *ptx::shared_memory<Tiles<T, kSize>>();
+  const auto [head, rank] = order.place();
+  const int block_query = attention.first_tile() + order.query_tile(rank) * kQueries;
+  const int warp_query = block_query + warp_index() * kWarpQueries;
+  const int block_keys = attention.keys_seen_by(block_query, kQueries);
+  const HeadRows<const T> keys = attention.keys(attention.k, attention.key_head(head), kSize);
+  const HeadRows<const T> values = attention.keys(attention.v, attention.key_head(head), kSize);
+
+  start_copy<kThreads>(tiles.q, attention.queries(attention.q, head, kSize), block_query);
+  start_copy<kThreads>(tiles.k[0], keys, 0);
+  start_copy<kThreads>(tiles.v[0], values, 0);
+  Softmax softmax[kRowBlocks];
+  Sums out[kRowBlocks][kSize / kBlock] = {};
+  for (int key = 0; key < block_keys; key += kKeys) {
+    const int slot = key / kKeys % 2;
+    ptx::wait_for_copies();
+    __syncthreads();  // these tiles are in, and no warp still reads the others
+    if (key + kKeys < block_keys) {
+      start_copy<kThreads>(tiles.k[slot ^ 1], keys, key + kKeys);
+      start_copy<kThreads>(tiles.v[slot ^ 1], values, key + kKeys);
+    }
+    if (key >= warp_query + kWarpQueries) continue;
+
+    // A byte for each block. They are drawn before the scores take up the registers.
+    uint32_t kept[kRowBlocks] = {};
+#pragma unroll 1
+    for (int n = 0; kDropout && n < kKeys / kBlock; ++n) {
+#pragma unroll
+      for (int m = 0; m < kRowBlocks; ++m) {
+        kept[m] |= kept_entries<Rows::queries>(attention, head, warp_query + m * kBlock, key + n * kBlock) << 8 * n;
+      }
+    }
+    Sums scores[kRowBlocks][kKeys / kBlock] = {};
+    add_dots(scores, tiles.q, warp_index() * kWarpQueries, tiles.k[slot]);
+    apply_mask<Rows::queries>(attention, scores, warp_query, key);
+#pragma unroll
+    for (int m = 0; m < kRowBlocks; ++m) softmax[m].absorb(attention, scores[m], out[m]);
+#pragma unroll
+    for (int n = 0; n < kKeys / kBlock; ++n) {
+      Fragment<T> weights[kRowBlocks];
+#pragma unroll
+      for (int m = 0; m < kRowBlocks; ++m) {
+        weights[m] = pack<T>(scores[m][n]);
+        softmax[m].add_rounded(weights[m]);
+        if constexpr (kDropout) zero_dropped(weights[m], kept[m] >> 8 * n);
+      }
+      add_weighted_rows(out, weights, tiles.v[slot], n * kBlock);
+    }
+  }
+
+  float largest_dot = -INFINITY;
+#pragma unroll
+  for (int m = 0; m < kRowBlocks; ++m) {
+    largest_dot = fmaxf(largest_dot, finish(attention, head, warp_query + m * kBlock, softmax[m], out[m]));
+  }
+  raise_max_logit(attention, head, largest_dot);
+}
+
+}  // namespace
+
+template <class T>
+void flash_forward(Stream& stream, const AttentionArguments<T>& attention) {
+  const TileOrder order(stream.device(), attention.samples, attention.heads, attention.query_tiles(kQueries));
+  with_flash_instance(attention, [&]<int kSize, bool kDropout>(FlashInstance<kSize, kDropout>) {
+    launch(stream, flash_forward_kernel<T, kSize, kDropout>, {order.blocks(), kThreads, sizeof(Tiles<T, kSize>)},
+           attention, order);
+  });
+}
+
+template void flash_forward(Stream&, const AttentionArguments<Bf16>&);
+
+}  // namespace keel::cuda

@@ -1,0 +1,194 @@
+// cuBLASLt is column-major, and reads a row-major matrix as its transpose. So it is asked for out' = b' a': Keel's `b`
+// is its A and Keel's `a` its B. Its own row-major order would rule out the epilogues.
+
+#include "backend/cuda/matmul.hpp"
+
+#include <compare>
+#include <map>
+#include <optional>
+
+#include "backend/cuda/blas.hpp"
+#include "core/error.hpp"
+
+namespace keel::cuda {
+namespace {
+
+void check_blas(cublasStatus_t status, const char* call) {
+  if (status != CUBLAS_STATUS_SUCCESS) throw RunError("{} failed: {}", call, blas().status_name(status));
+}
+
+template <class Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cublasStatus_t (*)(Handle)>;
+
+template <class Handle, class... Parameters, class... Arguments>
+Owned<Handle> own(const char* call, cublasStatus_t (*create)(Handle*, Parameters...), cublasStatus_t (*destroy)(Handle),
+                  Arguments... arguments) {
+  Handle handle = nullptr;
+  check_blas(create(&handle, arguments...), call);
+  return {handle, destroy};
+}
+
+// The largest power of two, up to the 256 that the heuristic would assume, that divides the address.
+uint32_t alignment_of(const Tensor& tensor) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(tensor.data()) | 256;
+  return static_cast<uint32_t>(address & -address);
+}
+
+struct Operand {
+  explicit Operand(const Tensor& tensor, bool transpose = false)
+      : dtype(tensor.dtype()),
+        rows(tensor.rows()),
+        cols(tensor.cols()),
+        stride(tensor.stride()),
+        alignment(alignment_of(tensor)),
+        transposed(transpose) {}
+  std::strong_ordering operator<=>(const Operand&) const = default;
+
+  DType dtype;
+  int64_t rows;
+  int64_t cols;
+  int64_t stride;
+  uint32_t alignment;
+  bool transposed;
+};
+
+// All that the choice of an algorithm depends on.
+struct Problem {
+  Operand a;
+  Operand b;
+  Operand out;
+  uint32_t bias_alignment;  // 0 with no bias
+  uint64_t workspace_bytes;
+
+  std::strong_ordering operator<=>(const Problem&) const = default;
+};
+
+Owned<cublasLtMatrixLayout_t> layout_of(const Operand& operand) {
+  return own("cublasLtMatrixLayoutCreate", blas().create_layout, blas().destroy_layout,
+             operand.dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F, operand.cols, operand.rows, operand.stride);
+}
+
+class Plan {
+ public:
+  Plan(cublasLtHandle_t handle, const Problem& problem, const void* bias)
+      // CUBLAS_COMPUTE_32F keeps fp32 inputs whole: TF32 is another compute type.
+      : description_(own("cublasLtMatmulDescCreate", blas().create_description, blas().destroy_description,
+                         CUBLAS_COMPUTE_32F, CUDA_R_32F)),
+        a_(layout_of(problem.a)),
+        b_(layout_of(problem.b)),
+        out_(layout_of(problem.out)),
+        handle_(handle) {
+    describe<int32_t>(CUBLASLT_MATMUL_DESC_TRANSA, problem.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    describe<int32_t>(CUBLASLT_MATMUL_DESC_TRANSB, problem.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    if (bias != nullptr) {
+      describe<uint32_t>(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+      describe(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);  // the heuristic reads its alignment
+    }
+    algorithm_ = choose(problem);
+  }
+
+  bool possible() const { return algorithm_.has_value(); }
+
+  // out = a b + beta out + bias. `bias` is null unless the plan was made with one.
+  void run(const Context& context, const op::Matmul& matmul, float beta, const void* bias) {
+    if (bias != nullptr) describe(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+    const float alpha = 1;
+    check_blas(blas().matmul(handle_, description_.get(), &alpha, matmul.b.data(), b_.get(), matmul.a.data(), a_.get(),
+                             &beta, matmul.out.data(), out_.get(), matmul.out.data(), out_.get(), &algorithm_.value(),
+                             context.scratch.data(), context.scratch.bytes(), context.stream.handle()),
+               "cublasLtMatmul");
+  }
+
+ private:
+  template <class Value>
+  void describe(cublasLtMatmulDescAttributes_t attribute, Value value) {
+    check_blas(blas().set_description(description_.get(), attribute, &value, sizeof(Value)),
+               "cublasLtMatmulDescSetAttribute");
+  }
+
+  std::optional<cublasLtMatmulAlgo_t> choose(const Problem& problem) const {
+    const auto preference = own("cublasLtMatmulPreferenceCreate", blas().create_preference, blas().destroy_preference);
+    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+      check_blas(blas().set_preference(preference.get(), attribute, &value, sizeof(value)),
+                 "cublasLtMatmulPreferenceSetAttribute");
+    };
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, problem.workspace_bytes);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.b.alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.a.alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.out.alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem.out.alignment);
+    // The other ways to split the depth add up their parts in the output's type.
+    if (problem.out.dtype != DType::fp32) {
+      prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+    }
+
+    cublasLtMatmulHeuristicResult_t best{};
+    int found = 0;
+    const cublasStatus_t status = blas().heuristic(handle_, description_.get(), b_.get(), a_.get(), out_.get(),
+                                                   out_.get(), preference.get(), 1, &best, &found);
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED) return std::nullopt;
+    check_blas(status, "cublasLtMatmulAlgoGetHeuristic");
+    if (found == 0 || best.state != CUBLAS_STATUS_SUCCESS) return std::nullopt;
+    return best.algo;
+  }
+
+  Owned<cublasLtMatmulDesc_t> description_;
+  Owned<cublasLtMatrixLayout_t> a_;
+  Owned<cublasLtMatrixLayout_t> b_;
+  Owned<cublasLtMatrixLayout_t> out_;
+  cublasLtHandle_t handle_;
+  std::optional<cublasLtMatmulAlgo_t> algorithm_;
+};
+
+}  // namespace
+
+struct Matmuls::State {
+  // Training has a few dozen shapes. Sampling has new ones at every length, and must not grow without end.
+  static constexpr size_t kMaxPlans = 1024;
+
+  Plan& plan_for(const Context& context, const op::Matmul& matmul, const Tensor& bias) {
+    const Problem problem{Operand(matmul.a, matmul.transpose_a), Operand(matmul.b, matmul.transpose_b),
+                          Operand(matmul.out), bias ? alignment_of(bias) : 0,
+                          static_cast<uint64_t>(context.scratch.bytes())};
+    if (plans.size() == kMaxPlans) plans.clear();
+    return plans.try_emplace(problem, handle.get(), problem, bias.data()).first->second;
+  }
+
+  Owned<cublasLtHandle_t> handle = own("cublasLtCreate", blas().create, blas().destroy);
+  std::map<Problem, Plan> plans;
+};
+
+Matmuls::Matmuls() : state_(std::make_unique<State>()) {}
+Matmuls::~Matmuls() = default;
+
+void Matmuls::run(const Context& context, const op::Matmul& matmul) {
+  const DeviceInfo& device = context.device();
+  if (matmul.a.dtype() == DType::bf16 && device.compute_capability < 80) {
+    throw RunError("bf16 needs compute capability 8.0, and the {} has {}.{}; set train.precision=fp32", device.name,
+                   device.compute_capability / 10, device.compute_capability % 10);
+  }
+  if (matmul.out.size() == 0) return;
+  if (matmul.depth() == 0) {
+    if (!matmul.accumulate) repeat_row(context.stream, matmul.bias, matmul.out);
+    return;
+  }
+
+  if (matmul.bias) {
+    // Epilogues read the bias in vectors.
+    if (alignment_of(matmul.bias) >= 16) {
+      Plan& fused = state_->plan_for(context, matmul, matmul.bias);
+      if (fused.possible()) return fused.run(context, matmul, 0, matmul.bias.data());
+    }
+    // Adding the product to the bias, not the bias to the product, still rounds only once.
+    repeat_row(context.stream, matmul.bias, matmul.out);
+  }
+  Plan& plain = state_->plan_for(context, matmul, Tensor());
+  if (!plain.possible()) {
+    throw RunError("cuBLASLt has no algorithm on the {} for {} x {} x {} from {} to {}; use sizes that 8 divides",
+                   device.name, matmul.out.rows(), matmul.depth(), matmul.out.cols(), name_of(matmul.a.dtype()),
+                   name_of(matmul.out.dtype()));
+  }
+  plain.run(context, matmul, matmul.accumulate || matmul.bias ? 1 : 0, nullptr);
+}
+
+}  // namespace keel::cuda

@@ -1,0 +1,59 @@
+#pragma once
+
+// The CUDA runtime's streams and events, and its errors as exceptions.
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <memory>
+#include <unordered_map>
+
+#include "backend/device_info.hpp"
+
+namespace keel::cuda {
+
+// Throws a RunError unless `call` succeeded.
+void check(cudaError_t result, const char* call);
+
+// A size that kernels index in 32 bits, with room to step past its end. Throws, naming `what`, if it is too large.
+int narrow(int64_t size, const char* what);
+
+// Grids and blocks have one dimension: the others end at 65,535.
+struct Grid {
+  int64_t blocks = 0;
+  int threads = 0;
+  size_t shared_bytes = 0;
+};
+
+class Stream {
+ public:
+  // `device` must outlive the stream.
+  explicit Stream(const DeviceInfo& device);
+
+  const DeviceInfo& device() const { return device_; }
+  cudaStream_t handle() const { return handle_.get(); }
+
+  // Throws if the card cannot run `grid`, and opts `kernel` in to the shared memory that it needs.
+  cudaLaunchConfig_t configure(const void* kernel, const Grid& grid);
+  void zero(void* data, int64_t bytes) const;
+  void wait() const;
+
+ private:
+  const DeviceInfo& device_;
+  std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)> handle_{nullptr, cudaStreamDestroy};
+  std::unordered_map<const void*, size_t> shared_bytes_granted_;
+};
+
+class Event {
+ public:
+  Event();
+
+  void record(const Stream& stream);
+  // Waits for the work that came before the last `record`, if there was one.
+  void wait() const;
+
+ private:
+  std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> handle_{nullptr, cudaEventDestroy};
+};
+
+}  // namespace keel::cuda

@@ -1,0 +1,147 @@
+#include <gmock/gmock.h>
+
+#include <numeric>
+
+#include "backend/cuda/scratch.hpp"
+#include "backend/cuda/upload_ring.hpp"
+#include "cuda_sim/support.hpp"
+#include "support/message_of.hpp"
+
+namespace keel::testing {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+
+constexpr int64_t kMiB = int64_t{1} << 20;
+
+TEST(Open, DescribesTheCard) {
+  const DeviceInfo info = open_simulated({.card = "a100"})->info();
+  EXPECT_EQ(info.kind, DeviceKind::cuda);
+  EXPECT_EQ(info.compute_capability, 80);
+  EXPECT_EQ(info.multiprocessors, 108);
+  EXPECT_EQ(info.shared_bytes_per_block, 166912);
+  EXPECT_GT(info.free_bytes, info.reserve_bytes);
+}
+
+TEST(Open, FindsNoGpuWithoutADriverOrADevice) {
+  for (const char* machine : {"no-driver", "no-device"}) {
+    EXPECT_THAT(message_of<RunError>([&] { open_simulated({.card = machine}); }), HasSubstr("run.device=cpu"));
+    EXPECT_TRUE(cuda::why_no_gpu().has_value());
+  }
+}
+
+TEST(Open, CountsAGpuBehindAnOldDriverAndNamesTheRemedy) {
+  EXPECT_THAT(message_of<RunError>([] { open_simulated({.card = "old-driver"}); }),
+              AllOf(HasSubstr("up to 11.4"), HasSubstr("update the driver")));
+  EXPECT_EQ(cuda::why_no_gpu(), std::nullopt);
+}
+
+TEST(Memory, ThatIsNotThereIsAMemoryError) {
+  const auto backend = open_simulated();
+  EXPECT_THAT(message_of<MemoryError>([&] { backend->allocate(int64_t{1} << 40); }), HasSubstr("is free"));
+}
+
+TEST(Upload, LetsTheHostRunManyMicroBatchesAhead) {
+  const auto backend = open_simulated();
+  Device device(*backend, kMiB);
+  const Tensor rows = device.empty(DType::int32, 60, 100);
+  const int64_t waits = sim::counts().host_waits;
+  std::vector<int32_t> source(100);
+  for (int32_t row = 0; row < rows.rows(); ++row) {
+    std::iota(source.begin(), source.end(), row * 100);
+    device.upload(source, rows.row_range(row, 1));
+  }
+  EXPECT_EQ(sim::counts().host_waits, waits);
+
+  std::vector<int32_t> expected(rows.size());
+  std::iota(expected.begin(), expected.end(), 0);
+  EXPECT_EQ(device.download<int32_t>(rows), expected);
+}
+
+TEST(Upload, TakesMoreThanTheRingHolds) {
+  const auto backend = open_simulated();
+  Device device(*backend, 32 * kMiB);
+  std::vector<int64_t> source(cuda::UploadRing::kSlots * cuda::UploadRing::kSlotBytes / 8 + 100'001);
+  std::iota(source.begin(), source.end(), 0);
+  const Tensor tensor = device.empty(DType::fp64, 1, std::ssize(source));
+  device.upload(source, tensor);
+  EXPECT_TRUE(device.download<int64_t>(tensor) == source);
+}
+
+TEST(Matmul, AsksForEachShapesAlgorithmOnce) {
+  const auto backend = open_simulated();
+  check::Probe probe(*backend, DType::bf16);
+  const int64_t queries = sim::counts().heuristic_queries;
+  for (const float bias : {1.0F, 2.0F, 3.0F}) {
+    const Tensor out = probe.unwritten(DType::bf16, 8, 16);
+    probe.run(op::Matmul{.a = probe.normal(8, 24, 0, 1),
+                         .b = probe.normal(24, 16, 0, 1),
+                         .bias = probe.normal(1, 16, 0, bias),
+                         .out = out});
+    probe.output("out", out);
+    EXPECT_THAT(probe.outputs().back().values, ::testing::Each(24 + bias));
+  }
+  EXPECT_EQ(sim::counts().heuristic_queries, queries + 1);
+  EXPECT_EQ(sim::counts().bias_epilogues, 3);
+}
+
+TEST(Matmul, AddsTheBiasItselfWhereNoEpilogueIsOffered) {
+  for (const DType dtype : {DType::fp32, DType::bf16}) {
+    for (const char* name : {"linear_aligned", "linear_odd_views"}) {
+      EXPECT_TRUE(passes(name, dtype, {.bias_epilogue = false})) << name;
+      EXPECT_EQ(sim::counts().bias_epilogues, 0);
+    }
+  }
+}
+
+TEST(Matmul, KeepsAnUnalignedBiasFromTheEpilogue) {
+  const auto backend = open_simulated();
+  check::Probe probe(*backend, DType::bf16);
+  const Tensor out = probe.unwritten(DType::bf16, 8, 16);
+  const Tensor bias = probe.normal(1, 17, 0, 5).col_range(1, 16);
+  probe.run(op::Matmul{.a = probe.normal(8, 24, 0, 1), .b = probe.normal(24, 16, 0, 1), .bias = bias, .out = out});
+  probe.output("out", out);
+  EXPECT_THAT(probe.outputs().back().values, ::testing::Each(29));
+  EXPECT_EQ(sim::counts().bias_epilogues, 0);
+}
+
+TEST(Matmul, RefusesBf16ByNameOnAnOlderCard) {
+  EXPECT_TRUE(passes("linear_aligned", DType::fp32, {.card = "t4"}));
+  EXPECT_THAT(message_of<RunError>([] { passes("linear_aligned", DType::bf16, {.card = "t4"}); }),
+              AllOf(HasSubstr("matmul"), HasSubstr("T4"), HasSubstr("train.precision=fp32")));
+}
+
+// Rounds into an odd address, fills, and downloads.
+std::string message_of_fault(const sim::Settings& settings) {
+  const auto backend = open_simulated(settings);
+  Device device(*backend, kMiB);
+  const Tensor x = device.zeros(DType::fp32, 1, 8);
+  const Tensor odd({std::make_shared<int>(), x.data() + 1}, DType::bf16, 1, 8);
+  return message_of<RunError>([&] {
+    device.run(op::Round{.x = x, .out = odd});
+    device.run(op::Fill{.out = x, .value = 1});
+    device.download<float>(x);
+  });
+}
+
+TEST(Faults, SurfaceAtTheDownloadAndSayHowToFindTheOperation) {
+  EXPECT_THAT(message_of_fault({}), AllOf(HasSubstr("in or before fill"), HasSubstr("cudaErrorMisalignedAddress"),
+                                          HasSubstr("CUDA_LAUNCH_BLOCKING=1")));
+  EXPECT_THAT(message_of_fault({.blocking = true}), HasSubstr("in round:"));
+}
+
+TEST(Scratch, OfAttentionIsLinearInTheLength) {
+  const DeviceInfo info = open_simulated()->info();
+  for (const bool deterministic : {false, true}) {
+    const auto bytes_at = [&](int64_t length) {
+      const Tensor rows(nullptr, DType::bf16, length, 4096);
+      const op::AttentionInputs in{.samples = 1, .heads = 32, .kv_heads = 32, .q = rows, .k = rows, .v = rows};
+      return cuda::scratch_bytes(info, op::AttentionBackward{.in = in, .deterministic = deterministic});
+    };
+    EXPECT_EQ(bytes_at(131072), 128 * bytes_at(1024));
+  }
+}
+
+}  // namespace
+}  // namespace keel::testing

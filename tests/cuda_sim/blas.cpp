@@ -1,0 +1,253 @@
+// A stand-in for cuBLASLt, which refuses what its manual and header refuse.
+
+#include "backend/cuda/blas.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <vector>
+
+#include "core/dtype.hpp"
+#include "cuda_sim/machine.hpp"
+
+struct cublasLtContext {};
+
+namespace keel::sim {
+namespace {
+
+constexpr cublasStatus_t kSuccess = CUBLAS_STATUS_SUCCESS;
+constexpr cublasStatus_t kInvalid = CUBLAS_STATUS_INVALID_VALUE;
+constexpr cublasStatus_t kUnsupported = CUBLAS_STATUS_NOT_SUPPORTED;
+
+// Column-major.
+struct Layout {
+  cudaDataType type;
+  int64_t rows;
+  int64_t cols;
+  int64_t leading;
+
+  bool operator==(const Layout&) const = default;
+  size_t element_bytes() const { return type == CUDA_R_32F ? 4 : 2; }
+  size_t bytes() const { return ((cols - 1) * leading + rows) * element_bytes(); }
+};
+
+struct Description {
+  int32_t transpose_a = CUBLAS_OP_N;
+  int32_t transpose_b = CUBLAS_OP_N;
+  uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
+  const void* bias = nullptr;
+
+  bool biased() const { return epilogue == CUBLASLT_EPILOGUE_BIAS; }
+};
+
+// Also what an algorithm holds: it needs all the workspace and alignment that it was allowed to assume.
+struct Preference {
+  uint64_t workspace_bytes = 0;
+  uint32_t reduction_schemes = CUBLASLT_REDUCTION_SCHEME_MASK;
+  std::array<uint32_t, 4> alignments = {256, 256, 256, 256};
+};
+static_assert(sizeof(Preference) <= sizeof(cublasLtMatmulAlgo_t));
+
+template <class T, class Handle>
+T& as(Handle handle) {
+  return *reinterpret_cast<T*>(handle);
+}
+
+template <class T, class Handle>
+cublasStatus_t create(Handle* handle) {
+  *handle = reinterpret_cast<Handle>(new T{});
+  return kSuccess;
+}
+
+template <class T, class Handle>
+cublasStatus_t destroy(Handle handle) {
+  delete reinterpret_cast<T*>(handle);
+  return kSuccess;
+}
+
+template <class T>
+cublasStatus_t assign(T& attribute, const void* value, size_t bytes) {
+  if (value == nullptr || bytes != sizeof(T)) return kInvalid;
+  std::memcpy(&attribute, value, bytes);
+  return kSuccess;
+}
+
+const char* status_name(cublasStatus_t status) {
+  if (status == kInvalid) return "CUBLAS_STATUS_INVALID_VALUE";
+  return status == kUnsupported ? "CUBLAS_STATUS_NOT_SUPPORTED" : "CUBLAS_STATUS_EXECUTION_FAILED";
+}
+
+cublasStatus_t create_description(cublasLtMatmulDesc_t* handle, cublasComputeType_t compute, cudaDataType_t scale) {
+  return compute == CUBLAS_COMPUTE_32F && scale == CUDA_R_32F ? create<Description>(handle) : kUnsupported;
+}
+
+cublasStatus_t set_description(cublasLtMatmulDesc_t handle, cublasLtMatmulDescAttributes_t attribute, const void* value,
+                               size_t bytes) {
+  auto& description = as<Description>(handle);
+  switch (attribute) {
+    case CUBLASLT_MATMUL_DESC_TRANSA: return assign(description.transpose_a, value, bytes);
+    case CUBLASLT_MATMUL_DESC_TRANSB: return assign(description.transpose_b, value, bytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE: return assign(description.epilogue, value, bytes);
+    case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return assign(description.bias, value, bytes);
+    default: return kUnsupported;
+  }
+}
+
+cublasStatus_t create_layout(cublasLtMatrixLayout_t* handle, cudaDataType type, uint64_t rows, uint64_t cols,
+                             int64_t leading) {
+  create<Layout>(handle);
+  as<Layout>(*handle) = {type, static_cast<int64_t>(rows), static_cast<int64_t>(cols), leading};
+  return kSuccess;
+}
+
+cublasStatus_t set_preference(cublasLtMatmulPreference_t handle, cublasLtMatmulPreferenceAttributes_t attribute,
+                              const void* value, size_t bytes) {
+  auto& preference = as<Preference>(handle);
+  switch (attribute) {
+    case CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES: return assign(preference.workspace_bytes, value, bytes);
+    case CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK: return assign(preference.reduction_schemes, value, bytes);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES: return assign(preference.alignments[0], value, bytes);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES: return assign(preference.alignments[1], value, bytes);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES: return assign(preference.alignments[2], value, bytes);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES: return assign(preference.alignments[3], value, bytes);
+    default: return kUnsupported;
+  }
+}
+
+bool aligned(const void* address, size_t alignment) { return reinterpret_cast<uintptr_t>(address) % alignment == 0; }
+
+struct Problem {
+  Description description;
+  std::array<Layout, 4> layouts;  // A, B, C and D
+
+  bool a_transposed() const { return description.transpose_a == CUBLAS_OP_T; }
+  bool b_transposed() const { return description.transpose_b == CUBLAS_OP_T; }
+
+  cublasStatus_t check() const {
+    const auto& [a, b, c, d] = layouts;
+    for (const Layout& layout : layouts) {
+      if (layout.rows <= 0 || layout.cols <= 0 || layout.leading < layout.rows) return kInvalid;
+    }
+    if ((a_transposed() ? a.cols : a.rows) != d.rows || (b_transposed() ? b.rows : b.cols) != d.cols ||
+        (a_transposed() ? a.rows : a.cols) != (b_transposed() ? b.cols : b.rows) || c.rows != d.rows ||
+        c.cols != d.cols || (description.biased() && description.bias == nullptr)) {
+      return kInvalid;
+    }
+    const bool inputs = a.type == CUDA_R_32F || (a.type == CUDA_R_16BF && card().compute_capability >= 80);
+    if (!inputs || b.type != a.type || c.type != d.type || (d.type != a.type && d.type != CUDA_R_32F)) {
+      return kUnsupported;
+    }
+    return description.biased() || description.epilogue == CUBLASLT_EPILOGUE_DEFAULT ? kSuccess : kUnsupported;
+  }
+};
+
+cublasStatus_t heuristic(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t description, cublasLtMatrixLayout_t a,
+                         cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+                         cublasLtMatmulPreference_t preference, int wanted, cublasLtMatmulHeuristicResult_t* results,
+                         int* found) {
+  ++counts().heuristic_queries;
+  const Problem problem{as<Description>(description), {as<Layout>(a), as<Layout>(b), as<Layout>(c), as<Layout>(d)}};
+  if (wanted <= 0) return kInvalid;
+  if (problem.check() != kSuccess) return problem.check();
+  *found = problem.description.biased() && !settings().bias_epilogue ? 0 : 1;
+  results[0] = {.workspaceSize = as<Preference>(preference).workspace_bytes, .state = kSuccess};
+  std::memcpy(results[0].algo.data, &as<Preference>(preference), sizeof(Preference));
+  return kSuccess;
+}
+
+// Column after column, with no gaps.
+std::vector<float> gather(const void* data, const Layout& layout, bool transpose) {
+  std::vector<float> values(layout.rows * layout.cols);
+  for (int64_t col = 0; col < layout.cols; ++col) {
+    for (int64_t row = 0; row < layout.rows; ++row) {
+      const int64_t index = col * layout.leading + row;
+      values[transpose ? row * layout.cols + col : col * layout.rows + row] =
+          layout.type == CUDA_R_32F ? static_cast<const float*>(data)[index]
+                                    : to_float(static_cast<const Bf16*>(data)[index]);
+    }
+  }
+  return values;
+}
+
+// Unchecked, since it reads only the copies that `gather` made.
+__attribute__((no_sanitize("address", "undefined"))) void multiply_column(const float* a, const float* b, int64_t rows,
+                                                                          int64_t depth, float* __restrict sums) {
+  for (int64_t k = 0; k < depth; ++k) {
+    for (int64_t row = 0; row < rows; ++row) sums[row] += a[k * rows + row] * b[k];
+  }
+}
+
+void multiply(const Problem& problem, float alpha, float beta, const std::array<const void*, 4>& data) {
+  const Layout& d = problem.layouts[3];
+  const std::vector<float> a = gather(data[0], problem.layouts[0], problem.a_transposed());
+  const std::vector<float> b = gather(data[1], problem.layouts[1], problem.b_transposed());
+  const std::vector<float> c = beta != 0 ? gather(data[2], problem.layouts[2], false) : std::vector<float>();
+  const std::vector<float> bias = problem.description.biased()
+                                      ? gather(problem.description.bias, {d.type, d.rows, 1, d.rows}, false)
+                                      : std::vector<float>(d.rows);
+  const int64_t depth = std::ssize(a) / d.rows;
+  void* out = const_cast<void*>(data[3]);
+  for (int64_t col = 0; col < d.cols; ++col) {
+    std::vector<float> sums(d.rows);
+    multiply_column(a.data(), b.data() + col * depth, d.rows, depth, sums.data());
+    for (int64_t row = 0; row < d.rows; ++row) {
+      const float value = alpha * sums[row] + (beta != 0 ? beta * c[col * d.rows + row] : 0) + bias[row];
+      if (d.type == CUDA_R_32F) {
+        static_cast<float*>(out)[col * d.leading + row] = value;
+      } else {
+        static_cast<Bf16*>(out)[col * d.leading + row] = to_bf16(value);
+      }
+    }
+  }
+}
+
+cublasStatus_t matmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t description, const void* alpha, const void* a,
+                      cublasLtMatrixLayout_t a_layout, const void* b, cublasLtMatrixLayout_t b_layout, const void* beta,
+                      const void* c, cublasLtMatrixLayout_t c_layout, void* d, cublasLtMatrixLayout_t d_layout,
+                      const cublasLtMatmulAlgo_t* algorithm, void* workspace, size_t workspace_bytes,
+                      cudaStream_t stream) {
+  const Problem problem{as<Description>(description),
+                        {as<Layout>(a_layout), as<Layout>(b_layout), as<Layout>(c_layout), as<Layout>(d_layout)}};
+  if (problem.check() != kSuccess) return problem.check();
+  if (algorithm == nullptr || (c == d && problem.layouts[2] != problem.layouts[3])) return kInvalid;
+  Preference needs;
+  std::memcpy(static_cast<void*>(&needs), algorithm->data, sizeof(Preference));
+  if (workspace_bytes < needs.workspace_bytes) return kInvalid;
+  if (workspace_bytes > 0 && !(aligned(workspace, 256) && memory::holds(workspace, workspace_bytes))) return kInvalid;
+
+  const std::array<const void*, 4> data = {a, b, c, d};
+  for (size_t i = 0; i < data.size(); ++i) {
+    if (!memory::holds(data[i], problem.layouts[i].bytes())) return kInvalid;
+    if (!aligned(data[i], needs.alignments[i])) return kUnsupported;
+  }
+  if (problem.description.biased()) {
+    const Layout& out = problem.layouts[3];
+    if (!memory::holds(problem.description.bias, out.rows * out.element_bytes())) return kInvalid;
+    ++counts().bias_epilogues;
+  }
+  const auto work = [=, alpha = *static_cast<const float*>(alpha), beta = *static_cast<const float*>(beta)] {
+    if (workspace_bytes > 0) std::memset(workspace, kPoison, workspace_bytes);
+    multiply(problem, alpha, beta, data);
+  };
+  return enqueue(stream, work) == cudaSuccess ? kSuccess : CUBLAS_STATUS_EXECUTION_FAILED;
+}
+
+}  // namespace
+}  // namespace keel::sim
+
+const keel::cuda::Blas& keel::cuda::blas() {
+  static const Blas table{.status_name = sim::status_name,
+                          .create = sim::create<cublasLtContext>,
+                          .destroy = sim::destroy<cublasLtContext>,
+                          .create_description = sim::create_description,
+                          .set_description = sim::set_description,
+                          .destroy_description = sim::destroy<sim::Description>,
+                          .create_layout = sim::create_layout,
+                          .destroy_layout = sim::destroy<sim::Layout>,
+                          .create_preference = sim::create<sim::Preference>,
+                          .set_preference = sim::set_preference,
+                          .destroy_preference = sim::destroy<sim::Preference>,
+                          .heuristic = sim::heuristic,
+                          .matmul = sim::matmul};
+  return table;
+}

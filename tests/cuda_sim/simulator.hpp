@@ -1,0 +1,36 @@
+#pragma once
+
+// A stand-in for a GPU, its runtime and cuBLASLt, on which the CUDA backend runs unchanged. It picks the least
+// convenient behaviour that CUDA allows. It says nothing about speed. One host thread at a time may use it.
+
+#include <cstdint>
+#include <set>
+#include <string>
+
+namespace keel::sim {
+
+struct Settings {
+  // h100, a100, a10 (sm_86) or t4 (sm_75); or a machine with no-driver, old-driver or no-device.
+  std::string card = "h100";
+  uint32_t seed = 1;            // for the order of blocks, warps and lanes
+  bool blocking = false;        // each kernel runs at its launch
+  bool bias_epilogue = true;    // false: cuBLASLt's heuristic finds nothing for one
+  std::string skipped_barrier;  // "file:line" of a __syncthreads that does nothing
+};
+
+struct Counts {
+  int64_t grids_run = 0;
+  int64_t tensor_core_products = 0;
+  int64_t heuristic_queries = 0;
+  int64_t bias_epilogues = 0;
+  int64_t host_waits = 0;  // calls that found work still queued, and had to run it
+  std::set<std::string> barriers;
+};
+
+// Starts afresh, with any fault cleared. Until the first call, the settings come from KEEL_SIM_CARD, KEEL_SIM_SEED
+// and CUDA_LAUNCH_BLOCKING.
+void reset(const Settings& settings = {});
+const Settings& settings();
+Counts& counts();
+
+}  // namespace keel::sim
