@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(keel VERSION 0.1.0 LANGUAGES C CXX)
+project(keel LANGUAGES C CXX)
 
 option(KEEL_TESTS "Build the tests" OFF)
 option(KEEL_CUDA "Build the CUDA backend if nvcc is found" ON)

@@ -1,0 +1,7 @@
+add_library(keel_app OBJECT doctor.cpp export.cpp main.cpp plan.cpp train.cpp)
+target_link_libraries(keel_app PUBLIC keel_train PRIVATE CLI11::CLI11)
+# Optimising the flag parser costs half a minute of every build, and gains nothing.
+set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
+add_executable(keel)
+target_link_libraries(keel PRIVATE keel_app keel_train keel_cuda)

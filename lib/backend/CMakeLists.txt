@@ -9,8 +9,8 @@ keel_library(check
 
 keel_library(cpu
   SOURCES cpu/cpu_backend.cpp cpu/kernels.cpp cpu/sgemm.cpp
-  PUBLIC keel_backend hwy::hwy
-  PRIVATE oneDNN::dnnl OpenMP::OpenMP_CXX)
+  PUBLIC keel_backend
+  PRIVATE hwy::hwy oneDNN::dnnl OpenMP::OpenMP_CXX)
 # Kernels fuse a multiply and an add only where they say so: softmax needs its products rounded.
 target_compile_options(keel_cpu PRIVATE -ffp-contract=off)
 

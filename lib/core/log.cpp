@@ -35,10 +35,13 @@ void write(Level level, std::string_view message) {
   State& log = state();
   const std::lock_guard lock(log.mutex);
   if (!log.status_line.empty()) draw("");
-  log.logger.info("{}{}", kPrefixes[static_cast<int>(level)], message);
+  log.logger.log(level == Level::info ? spdlog::level::info : spdlog::level::warn, "{}{}",
+                 kPrefixes[static_cast<int>(level)], message);
   log.logger.flush();
   if (!log.status_line.empty()) draw(log.status_line);
 }
+
+void quieten() { state().logger.sinks().front()->set_level(spdlog::level::warn); }
 
 void attach_file(const std::string& path) {
   State& log = state();

@@ -13,6 +13,9 @@ enum class Level { info, warning, error };
 // To standard error and the attached file. Warnings and errors get their prefix here.
 void write(Level level, std::string_view message);
 
+// Keeps all but warnings and errors off standard error, as ranks other than 0 do.
+void quieten();
+
 void attach_file(const std::string& path);
 
 // A line that stays below the messages on a terminal, such as a progress bar. An empty one removes it.

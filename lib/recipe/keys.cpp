@@ -76,6 +76,8 @@ std::vector<Key> run_keys(RunSettings& run) {
        "The folder for metrics and checkpoints. Never inherited through `extends`."},
       {"run.resume", "auto", operation, plain(run.resume, choice<Resume>({"auto", "never", "must"})),
        "Whether to carry on from a checkpoint in `run.dir`; `auto` does if there is one."},
+      {"run.from", "null", operation, optional(run.from, text("a path"), "null"),
+       "A checkpoint or run folder to branch from: its weights, optimizer, step and data position."},
       {"run.allow_changes", "[]", operation, plain(run.allow_changes, names("a list of keys")),
        "Training settings that may differ from the checkpoint's on resume."},
       {"run.seed", "1234", training, plain(run.seed, count(0, kMost64)),
@@ -83,9 +85,11 @@ std::vector<Key> run_keys(RunSettings& run) {
       {"run.device", "auto", operation, optional(run.device, choice<DeviceKind>({"cpu", "cuda"}), "auto"),
        "`auto` takes a GPU if there is one. One that is present but unusable is an error."},
       {"run.threads", "auto", operation, optional(run.threads, count(1, 4096), "auto"),
-       "CPU threads; `auto` is the cores that the process may use."},
+       "CPU threads; `auto` is the rank's share of the cores."},
       {"run.deterministic", "false", operation, plain(run.deterministic, boolean()),
        "Bit-identical reruns on a GPU too. The CPU always gives them, for one thread count."},
+      {"run.stall_timeout", "10m", operation, plain(run.stall_timeout, duration()),
+       "This long without progress ends the run, with a report."},
       {"run.stop_at_step", "null", operation, optional(run.stop_at_step, count(1, kMost32), "null"),
        "Save and stop after this step, leaving the schedule as it is."},
   };
@@ -179,11 +183,11 @@ std::vector<Key> train_keys(TrainSettings& train) {
       {"train.tokens", "null", training, optional(train.tokens, count(1, kMost64), "null"),
        "The length of the run in tokens, rounded up to whole steps."},
       {"train.global_batch_size", "", training, plain(train.global_batch_size, count(1, kMost32)),
-       "Sequences in a step."},
+       "Sequences in a step, over all ranks."},
       {"train.micro_batch_size", "auto", operation, optional(train.micro_batch_size, count(1, kMost32), "auto"),
-       "Sequences in one pass; it must divide the batch. `auto` chooses one that fits."},
+       "Sequences in one pass; it must divide a rank's batch. `auto` is the largest that fits."},
       {"train.memory_limit", "auto", operation, optional(train.memory_limit, byte_size(), "auto"),
-       "`auto` is what is free."},
+       "For each rank; `auto` is what is free."},
       {"train.precision", "auto", training, optional(train.precision, choice<DType>({"fp32", "bf16"}), "auto"),
        "`bf16` keeps fp32 master weights. `auto` is `bf16` on a GPU that has it, and `fp32` on a CPU."},
       {"train.attention", "auto", operation, optional(train.attention, choice<AttentionKind>({"fused"}), "auto"),
@@ -220,11 +224,23 @@ std::vector<Key> optimizer_keys(OptimizerSettings& o, const TrainSettings& train
   };
 }
 
+std::vector<Key> parallel_keys(ParallelSettings& parallel) {
+  using enum Role;
+  return {
+      {"parallel.tensor", "1", operation, plain(parallel.tensor, count(1, kMostHeads)),
+       "Ranks that split each layer between them. Data parallelism takes the remaining ranks."},
+      {"parallel.sequence", "auto", operation, optional(parallel.sequence, boolean(), "auto"),
+       "Tensor ranks split the residual stream by token; `auto` does where `tensor` divides `data.seq_length`."},
+      {"parallel.distributed_optimizer", "true", operation, plain(parallel.distributed_optimizer, boolean()),
+       "Each data-parallel rank keeps and updates only its share of the masters and moments."},
+  };
+}
+
 std::vector<Key> watching_keys(Settings& s) {
   using enum Role;
   return {
       {"stability.log_max_logit", "true", operation, plain(s.stability.log_max_logit, boolean()),
-       "Log the largest attention logit of each step."},
+       "Log each head's largest attention logit, every step."},
       {"eval.every", "0", operation, plain(s.eval.every, count(0, kMost32)),
        "Steps between validations; 0 is only after the last step."},
       {"eval.tokens", "20M", operation, plain(s.eval.tokens, count(1, kMost64)),
@@ -232,7 +248,7 @@ std::vector<Key> watching_keys(Settings& s) {
       {"checkpoint.every", "30m", operation, plain(s.checkpoint.every, save_interval()),
        "The last step is saved too; `never` saves nothing."},
       {"checkpoint.keep", "3", operation, plain(s.checkpoint.keep, count(1, kMost32)),
-       "How many of the newest checkpoints stay."},
+       "How many of the newest checkpoints stay. One that holds a file named `KEEP` stays too."},
       {"log.every", "10", operation, plain(s.log.every, count(1, kMost32)),
        "Steps between console lines. `metrics.jsonl` has every step."},
   };
@@ -243,7 +259,8 @@ std::vector<Key> watching_keys(Settings& s) {
 std::vector<Key> keys_of(Settings& settings) {
   std::vector<Key> sections[] = {
       run_keys(settings.run),     model_keys(settings.model, settings.data),          data_keys(settings.data),
-      train_keys(settings.train), optimizer_keys(settings.optimizer, settings.train), watching_keys(settings)};
+      train_keys(settings.train), optimizer_keys(settings.optimizer, settings.train), parallel_keys(settings.parallel),
+      watching_keys(settings)};
   std::vector<Key> keys;
   for (std::vector<Key>& section : sections) std::ranges::move(section, std::back_inserter(keys));
   return keys;

@@ -41,6 +41,10 @@ StoredModel stored_model(const KeyValues& values, const Path& origin);
 // One line for each setting that changes the training, differs from `saved` and is not in `run.allow_changes`.
 std::vector<std::string> forbidden_changes(const KeyValues& saved, const Recipe& recipe);
 
+// The same for a branch, which may change all but the architecture. It may cut down learned positions, and set rotary
+// ones to any count.
+std::vector<std::string> forbidden_branch_changes(const KeyValues& saved, const Recipe& recipe);
+
 // The manual's reference of keys, as Markdown.
 std::string key_reference();
 

@@ -102,4 +102,14 @@ std::vector<std::string> forbidden_changes(const KeyValues& saved, const Recipe&
   return lines;
 }
 
+std::vector<std::string> forbidden_branch_changes(const KeyValues& saved, const Recipe& recipe) {
+  Recipe lenient = recipe;
+  for (const auto& [name, value] : recipe.values) lenient.settings.run.allow_changes.push_back(name);
+  const Architecture was = stored_model(saved, "run.from").architecture;
+  if (was.positions == Positions::rope || recipe.settings.model.architecture.max_positions < was.max_positions) {
+    lenient.values["model.max_positions"] = std::to_string(was.max_positions);
+  }
+  return forbidden_changes(saved, lenient);
+}
+
 }  // namespace keel

@@ -18,11 +18,13 @@ enum class Resume { automatic, never, must };
 struct RunSettings {
   std::string dir;
   Resume resume{};
+  std::optional<std::string> from;
   std::vector<std::string> allow_changes;
   int64_t seed{};
   std::optional<DeviceKind> device;
   std::optional<int64_t> threads;
   bool deterministic{};
+  double stall_timeout{};  // seconds
   std::optional<int64_t> stop_at_step;
 };
 
@@ -113,6 +115,12 @@ struct OptimizerSettings {
   double min_lr{};
 };
 
+struct ParallelSettings {
+  int64_t tensor{};
+  std::optional<bool> sequence;
+  bool distributed_optimizer{};
+};
+
 struct StabilitySettings {
   bool log_max_logit{};
 };
@@ -143,6 +151,7 @@ struct Settings {
   DataSettings data;
   TrainSettings train;
   OptimizerSettings optimizer;
+  ParallelSettings parallel;
   StabilitySettings stability;
   EvalSettings eval;
   CheckpointSettings checkpoint;

@@ -136,6 +136,14 @@ Type<std::vector<std::string>> names(std::string accepts) {
   return {std::move(accepts), read, write};
 }
 
+Type<double> duration() {
+  const auto read = [](const YamlNode& node, Problems& /*problems*/) -> std::optional<double> {
+    const std::optional<double> seconds = parse_seconds(node.text);
+    return seconds >= 1 && seconds <= 1e9 ? seconds : std::nullopt;
+  };
+  return {"a time of 1s or more, such as 10m", read, write_seconds};
+}
+
 Type<SaveInterval> save_interval() {
   const auto read = [](const YamlNode& node, Problems& problems) -> std::optional<SaveInterval> {
     if (node.is("never")) return SaveInterval{};

@@ -1,0 +1,6 @@
+# An executable adds the CUDA side: keel_cuda, or in the tests its simulated twin.
+keel_library(train
+  SOURCES devices.cpp doctor.cpp doctor_ranks.cpp gpus.cpp layout.cpp plan.cpp plan_report.cpp run.cpp start.cpp
+          step_record.cpp train.cpp trainer.cpp validation.cpp
+  PUBLIC keel_checkpoint keel_data keel_monitor
+  PRIVATE keel_check keel_cpu OpenMP::OpenMP_CXX)

@@ -1,6 +1,3 @@
-#include <gtest/gtest.h>
-#include <hwy/targets.h>
-
 #include "backend/cpu/open.hpp"
 #include "backend/operations_suite.hpp"
 
@@ -8,15 +5,9 @@ namespace keel {
 namespace {
 
 // Three threads split nothing evenly.
-const bool kBestVectors = testing::register_operations_suite("Cpu", [] {
-  hwy::SetSupportedTargetsForTest(0);
-  return cpu::open(3);
-});
-
-const bool kPlainestVectors = testing::register_operations_suite("CpuBaseline", [] {
-  hwy::SetSupportedTargetsForTest(HWY_EMU128 | HWY_SCALAR);
-  return cpu::open(1);
-});
+const bool kBest = testing::register_operations_suite("Cpu", [] { return cpu::open(3); });
+const bool kBaseline =
+    testing::register_operations_suite("CpuBaseline", [] { return cpu::open(1, cpu::Vectors::baseline); });
 
 }  // namespace
 }  // namespace keel

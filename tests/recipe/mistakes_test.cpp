@@ -46,7 +46,7 @@ TEST_F(Mistakes, InOverridesEachGiveOneLine) {
       {{"optimizer.lr"}, "the form key=value"},
       {{"extends=tiny"}, "only in a file"},
       {{"model=3"}, "'model' is a section"},
-      {{"parallel.tensor=2"}, "unknown key 'parallel.tensor'"},
+      {{"parallel.pipeline=2"}, "unknown key 'parallel.pipeline'"},
       {{"train.batch_size=2"}, "the nearest is 'train.global_batch_size'"},
       {{"train.precision=fp16"}, "fp32 or bf16"},
       {{"optimizer.lr="}, "it is null"},

@@ -11,21 +11,26 @@ namespace {
 
 class CpuBackend final : public HostBackend {
  public:
-  using HostBackend::HostBackend;
+  CpuBackend(int threads, Kernels kernels)
+      : HostBackend({.kind = DeviceKind::cpu,
+                     .name = fmt::format("{} ({})", host::processor_name(), kernels.instructions),
+                     .free_bytes = host::available_bytes(),
+                     .threads = threads}),
+        kernels_(kernels) {}
 
   void run(const Operation& operation, const Tensor& scratch) override {
     omp_set_num_threads(info().threads);  // for oneDNN too
-    run_kernel(operation, scratch);
+    kernels_.run(operation, scratch);
   }
+
+ private:
+  Kernels kernels_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> open(int threads) {
-  return std::make_unique<CpuBackend>(DeviceInfo{.kind = DeviceKind::cpu,
-                                                 .name = fmt::format("{} ({})", host::processor_name(), vector_set()),
-                                                 .free_bytes = host::available_bytes(),
-                                                 .threads = threads});
+std::unique_ptr<Backend> open(int threads, Vectors vectors) {
+  return std::make_unique<CpuBackend>(threads, kernels_for(vectors));
 }
 
 }  // namespace keel::cpu

@@ -65,7 +65,7 @@ void dispatch(const Operation& operation, const Tensor& scratch) {
   std::visit(by_dtype, operation);
 }
 
-const char* target_name() { return hwy::TargetName(HWY_TARGET); }
+Kernels kernels() { return {hwy::TargetName(HWY_TARGET), dispatch}; }
 
 }  // namespace keel::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -73,14 +73,11 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace keel::cpu {
 
-HWY_EXPORT(dispatch);
-HWY_EXPORT(target_name);
+HWY_EXPORT(kernels);
 
-void run_kernel(const Operation& operation, const Tensor& scratch) {
-  HWY_DYNAMIC_DISPATCH(dispatch)(operation, scratch);
+Kernels kernels_for(Vectors vectors) {
+  return vectors == Vectors::best ? HWY_DYNAMIC_DISPATCH(kernels)() : HWY_STATIC_DISPATCH(kernels)();
 }
-
-std::string_view vector_set() { return HWY_DYNAMIC_DISPATCH(target_name)(); }
 
 }  // namespace keel::cpu
 #endif

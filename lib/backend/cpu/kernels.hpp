@@ -2,14 +2,16 @@
 
 #include <string_view>
 
-#include "backend/operations.hpp"
+#include "backend/cpu/open.hpp"
 
 namespace keel::cpu {
 
-// Runs on OpenMP's current count of threads, with the best vector instructions that the processor has.
-void run_kernel(const Operation& operation, const Tensor& scratch);
+// All kernels, as compiled for one instruction set.
+struct Kernels {
+  std::string_view instructions;                                   // such as "AVX2"
+  void (*run)(const Operation& operation, const Tensor& scratch);  // on OpenMP's current count of threads
+};
 
-// Such as "AVX2".
-std::string_view vector_set();
+Kernels kernels_for(Vectors vectors);
 
 }  // namespace keel::cpu

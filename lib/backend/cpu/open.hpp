@@ -6,7 +6,10 @@
 
 namespace keel::cpu {
 
+// `baseline` is the instructions that every processor of its kind has: a second opinion for `keel doctor`.
+enum class Vectors { best, baseline };
+
 // Results are bit-identical from run to run for one count of threads.
-std::unique_ptr<Backend> open(int threads);
+std::unique_ptr<Backend> open(int threads, Vectors vectors = Vectors::best);
 
 }  // namespace keel::cpu

@@ -1,0 +1,89 @@
+#include <CLI/CLI.hpp>
+#include <cstdio>
+
+#include "commands.hpp"
+#include "core/version.hpp"
+#include "monitor/failure.hpp"
+#include "monitor/signals.hpp"
+
+namespace keel::app {
+namespace {
+
+void add_recipe_flags(CLI::App& command, RecipeFlags& flags) {
+  command.add_option("RECIPE", flags.recipe, "A YAML file, or the name of a shipped recipe such as tiny")->required();
+  // As extras, because CLI11 would split a value such as [0.9,0.99] and swallow one such as ++.
+  command.allow_extras()->footer("Further arguments override the recipe: key=value, as in optimizer.lr=3e-4.");
+  command.parse_complete_callback([&] {
+    flags.overrides = command.remaining();
+    for (const std::string& word : flags.overrides) {
+      if (word.starts_with('-'))
+        throw InputError("unknown flag '{}'; a recipe's key is set as key=value, with no dashes", word);
+    }
+  });
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("Keel pretrains GPT models from a YAML recipe.", "keel");
+  app.set_version_flag("--version", fmt::format("keel {}", kVersion));
+  app.require_subcommand(0, 1);
+
+  RecipeFlags train_flags;
+  CLI::App& train = *app.add_subcommand("train", "Start a run, or carry on from run.dir");
+  add_recipe_flags(train, train_flags);
+
+  PlanFlags plan_flags;
+  CLI::App& plan = *app.add_subcommand("plan", "Say what a run takes, without running it");
+  add_recipe_flags(plan, plan_flags);
+  plan.add_option("--ranks", plan_flags.ranks, "The count of ranks; by default, parallel.tensor")
+      ->check(CLI::Range(1, 1 << 20));
+  plan.add_option("--gpu", plan_flags.gpu, "Plan for a GPU that is not here, such as h100-80gb");
+  plan.add_flag("--json", plan_flags.json, "Print JSON");
+
+  ExportFlags export_flags;
+  CLI::App& exporting = *app.add_subcommand("export", "Write a Hugging Face folder");
+  exporting.add_option("MODEL", export_flags.model, "A run folder, a checkpoint or a Hugging Face folder")->required();
+  exporting.add_option("DIR", export_flags.folder, "A new or empty folder")->required();
+  exporting.add_option("--dtype", export_flags.dtype)
+      ->check(CLI::IsMember({"fp32", "bf16", "fp16"}))
+      ->capture_default_str();
+
+  DoctorFlags doctor_flags;
+  CLI::App& doctor =
+      *app.add_subcommand("doctor", "Check this machine: device, kernels and, under a launcher, collectives");
+  doctor.add_option("--device", doctor_flags.device)
+      ->check(CLI::IsMember({"auto", "cpu", "cuda"}))
+      ->capture_default_str();
+  doctor.add_option("--dir", doctor_flags.folder, "A folder that all ranks share, to meet in")->capture_default_str();
+  doctor.add_flag("--json", doctor_flags.json, "Print JSON");
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    throw InputError("{}; see keel --help", error.what());
+  }
+  if (train) return train_command(train_flags);
+  if (plan) return plan_command(plan_flags);
+  if (exporting) return export_command(export_flags);
+  if (doctor) return doctor_command(doctor_flags);
+  std::fputs(app.help().c_str(), stderr);
+  return static_cast<int>(ExitCode::bad_input);
+}
+
+}  // namespace
+}  // namespace keel::app
+
+int main(int argc, char** argv) {
+  keel::signals::explain_crashes();
+  try {
+    const int exit_code = keel::app::run(argc, argv);
+    if (std::fflush(stdout) != 0) throw keel::RunError("cannot write to standard output");
+    return exit_code;
+  } catch (const std::exception& exception) {
+    const keel::Error error = keel::as_error(exception);
+    std::fflush(stdout);
+    keel::report_error(error.what());
+    return static_cast<int>(error.code());
+  }
+}

@@ -1,0 +1,157 @@
+#include "checkpoint/checkpoint.hpp"
+
+#include <cinttypes>
+#include <cstdio>
+#include <map>
+
+#include "checkpoint/json_file.hpp"
+#include "checkpoint/safetensors.hpp"
+#include "core/activity.hpp"
+#include "core/version.hpp"
+
+namespace keel {
+namespace {
+
+constexpr std::string_view kFormat = "keel-checkpoint";
+constexpr int kFormatVersion = 1;
+
+Path manifest_path(const Path& folder) { return folder / "manifest.json"; }
+Path rank_path(const Path& folder, int rank) { return folder / fmt::format("rank-{:05}.safetensors", rank); }
+
+std::string tensor_name(const Parameter& parameter, StateKind kind) {
+  constexpr std::string_view kSuffixes[] = {"", ":first_moment", ":second_moment"};
+  return parameter.name + std::string(kSuffixes[static_cast<size_t>(kind)]);
+}
+
+// A part of a tensor is named for its corner, as in "head.weight@128,0".
+safetensors::Entry entry_for(const Parameter& parameter, StateKind kind, const Rectangle& part) {
+  std::string name = tensor_name(parameter, kind);
+  if (part != parameter.whole()) name += fmt::format("@{},{}", part.row, part.col);
+  return {.name = name, .shape = parameter.is_matrix ? std::vector{part.rows, part.cols} : std::vector{part.rows}};
+}
+
+class CheckpointReader final : public StateSource {
+ public:
+  explicit CheckpointReader(Path folder) : folder_(std::move(folder)) {
+    const int ranks = read_manifest(folder_).ranks;
+    for (int rank = 0; rank < ranks; ++rank) {
+      for (safetensors::Entry& entry : safetensors::read_header(File::open(rank_path(folder_, rank)))) {
+        add(rank, std::move(entry));
+      }
+      activity::note_progress();
+    }
+  }
+
+  void read(const Parameter& parameter, StateKind kind, const Rectangle& part, std::span<float> out) override {
+    const std::string name = tensor_name(parameter, kind);
+    int64_t found = 0;
+    for (const Stored& stored : parts_[name]) {
+      const Rectangle common = overlap(stored.place, part);
+      if (common.size() == 0) continue;
+      const Rectangle within{common.row - stored.place.row, common.col - stored.place.col, common.rows, common.cols};
+      float* corner = &out[(common.row - part.row) * part.cols + common.col - part.col];
+      safetensors::read(File::open(rank_path(folder_, stored.rank)), stored.entry, within, {corner, part.cols, 1});
+      found += common.size();
+    }
+    if (found != part.size()) {
+      throw InputError("the checkpoint {} does not hold all of '{}', {} x {}", folder_.string(), name, parameter.rows,
+                       parameter.cols);
+    }
+  }
+
+ private:
+  struct Stored {
+    int rank;
+    Rectangle place;
+    safetensors::Entry entry;
+  };
+
+  void add(int rank, safetensors::Entry entry) {
+    const size_t at = entry.name.find('@');
+    int32_t row = 0;
+    int32_t col = 0;
+    const bool placed =
+        at == std::string::npos || std::sscanf(&entry.name[at], "@%9" SCNd32 ",%9" SCNd32, &row, &col) == 2;
+    if (!placed || entry.shape.empty() || entry.shape.size() > 2) {
+      throw InputError("{} holds '{}', which is no part of a Keel checkpoint", rank_path(folder_, rank).string(),
+                       entry.name);
+    }
+    std::vector<Stored>& parts = parts_[entry.name.substr(0, at)];
+    parts.push_back({rank, {row, col, entry.rows(), entry.cols()}, std::move(entry)});
+  }
+
+  Path folder_;
+  std::map<std::string, std::vector<Stored>> parts_;
+};
+
+}  // namespace
+
+bool is_checkpoint(const Path& folder) {
+  std::error_code unreadable;
+  return std::filesystem::exists(manifest_path(folder), unreadable);
+}
+
+Manifest read_manifest(const Path& folder) {
+  const Path path = manifest_path(folder);
+  const nlohmann::json json = read_json(path);
+  return reading_json(path, [&] {
+    if (json.value("format", "") != kFormat)
+      throw InputError("{} is not the manifest of a Keel checkpoint", path.string());
+    if (const int version = json.at("format_version"); version != kFormatVersion) {
+      throw InputError("{} has format version {}, and Keel {} reads version {}; use Keel {} or later", path.string(),
+                       version, kVersion, kFormatVersion, json.value("written_by", "?"));
+    }
+    return Manifest{.position = {json.at("step"), json.at("updates"), json.at("tokens"), json.at("data").at("tokens")},
+                    .recipe = json.at("recipe").get<KeyValues>(),
+                    .sources = json.at("data").at("sources").get<std::vector<std::string>>(),
+                    .device_and_layout = json.at("device_and_layout"),
+                    .micro_batch_size = json.at("micro_batch_size"),
+                    .ranks = json.at("ranks")};
+  });
+}
+
+void write_manifest(const Path& folder, const Manifest& manifest) {
+  const nlohmann::json json = {{"format", kFormat},
+                               {"format_version", kFormatVersion},
+                               {"written_by", kVersion},
+                               {"step", manifest.position.step},
+                               {"updates", manifest.position.updates},
+                               {"tokens", manifest.position.tokens},
+                               {"data", {{"sources", manifest.sources}, {"tokens", manifest.position.data_tokens}}},
+                               {"device_and_layout", manifest.device_and_layout},
+                               {"micro_batch_size", manifest.micro_batch_size},
+                               {"ranks", manifest.ranks},
+                               {"recipe", manifest.recipe}};
+  write_file_atomically(manifest_path(folder),
+                        json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n");
+}
+
+void write_rank_file(const Path& folder, int rank, Device& device, const Weights& weights, const Optimizer& optimizer) {
+  std::vector<safetensors::Entry> entries;
+  std::vector<Tensor> tensors;
+  for (const StateKind kind : kStateKinds) {
+    for (int bucket = 0; bucket < std::ssize(weights.buckets()); ++bucket) {
+      for (const Parameter& parameter : weights.buckets()[bucket].parameters) {
+        if (!parameter.first_copy) continue;
+        for (const Piece& piece : pieces(parameter, weights.slice(bucket))) {
+          entries.push_back(entry_for(parameter, kind, piece.global));
+          tensors.push_back(optimizer.state(bucket, kind, {piece.offset, piece.offset + piece.global.size()}));
+        }
+      }
+    }
+  }
+
+  safetensors::Writer writer(rank_path(folder, rank), entries, FloatFormat::fp32);
+  for (const Tensor& tensor : tensors) {
+    for (int64_t first = 0; first < tensor.size(); first += kTransferElements) {
+      writer.append(
+          device.download<float>(tensor.col_range(first, std::min(kTransferElements, tensor.size() - first))));
+      activity::note_progress();
+    }
+  }
+  writer.finish();
+}
+
+std::unique_ptr<StateSource> open_checkpoint(const Path& folder) { return std::make_unique<CheckpointReader>(folder); }
+
+}  // namespace keel

@@ -1,0 +1,41 @@
+#pragma once
+
+// One checkpoint: a folder with a manifest and a safetensors file from each rank. docs/checkpoints.md has the format.
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "checkpoint/state_source.hpp"
+#include "recipe/recipe.hpp"
+
+namespace keel {
+
+// All of a run's state beyond its tensors.
+struct RunPosition {
+  int64_t step = 0;
+  int64_t updates = 0;      // the steps that were not skipped
+  int64_t tokens = 0;       // trained on so far
+  int64_t data_tokens = 0;  // the position in the present sources' order
+};
+
+struct Manifest {
+  RunPosition position;
+  KeyValues recipe;
+  std::vector<std::string> sources;  // the names of those that `data_tokens` counts in
+  // `auto` keeps its choice for as long as the device and the layout stay the same.
+  std::string device_and_layout;
+  int64_t micro_batch_size = 0;
+  int ranks = 0;  // each wrote one file
+};
+
+bool is_checkpoint(const Path& folder);
+Manifest read_manifest(const Path& folder);
+void write_manifest(const Path& folder, const Manifest& manifest);
+
+// What this rank answers for. The ranks' files together hold every value once.
+void write_rank_file(const Path& folder, int rank, Device& device, const Weights& weights, const Optimizer& optimizer);
+
+std::unique_ptr<StateSource> open_checkpoint(const Path& folder);
+
+}  // namespace keel

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "core/file.hpp"
+
+namespace keel {
+
+// A run's checkpoints. One is written under another name and renamed when whole, so all that are listed are whole.
+class CheckpointFolder {
+ public:
+  explicit CheckpointFolder(const Path& run_dir) : folder_(run_dir / "checkpoints") {}
+
+  std::optional<Path> newest() const;
+  Path path_for(int64_t step) const;
+  Path partial_path_for(int64_t step) const;
+
+  // Removes all but the newest `keep`, and spares any that holds a file named KEEP.
+  void prune(int64_t keep) const;
+  // Removes what a launch that died while saving or pruning left behind.
+  void remove_partials() const;
+
+ private:
+  std::vector<int64_t> steps() const;
+
+  Path folder_;
+};
+
+}  // namespace keel

@@ -1,0 +1,27 @@
+#pragma once
+
+// How transformers names and arranges the parameters.
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "checkpoint/state_source.hpp"
+#include "core/file.hpp"
+
+namespace keel {
+
+struct HfTensor {
+  std::string name;
+  std::vector<Declaration> parts;  // one under another
+  bool transposed = false;         // stored as [in, out]
+
+  std::vector<int64_t> shape() const;
+};
+
+std::vector<HfTensor> hf_tensors(const Architecture& model);
+
+// Checks that every tensor of `model`, as config.json describes it, is there and has its shape.
+std::unique_ptr<StateSource> open_hf_weights(const Path& folder, const Architecture& model);
+
+}  // namespace keel

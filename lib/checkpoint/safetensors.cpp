@@ -1,0 +1,149 @@
+#include "checkpoint/safetensors.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "checkpoint/half.hpp"
+#include "checkpoint/json_file.hpp"
+#include "core/dtype.hpp"
+#include "core/portable.hpp"
+
+namespace keel::safetensors {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+constexpr int64_t kLengthBytes = 8;
+constexpr uint64_t kLargestHeader = 100'000'000;  // the format's own limit
+constexpr std::string_view kDtypeNames[] = {"F32", "BF16", "F16"};
+
+int64_t width_of(FloatFormat format) { return format == FloatFormat::fp32 ? 4 : 2; }
+
+std::optional<FloatFormat> format_of(const Entry& entry) {
+  const auto* found = std::ranges::find(kDtypeNames, entry.dtype);
+  return found != std::end(kDtypeNames) ? std::optional(static_cast<FloatFormat>(found - kDtypeNames)) : std::nullopt;
+}
+
+// Negative if the shape is, or if the product overflows.
+int64_t bytes_of(const Entry& entry, FloatFormat format) {
+  int64_t bytes = width_of(format);
+  for (const int64_t size : entry.shape) {
+    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) return -1;
+  }
+  return bytes;
+}
+
+float decode(FloatFormat format, const std::byte* bytes) {
+  if (format == FloatFormat::fp32) {
+    float value = 0;
+    std::memcpy(&value, bytes, sizeof value);
+    return value;
+  }
+  uint16_t bits = 0;
+  std::memcpy(&bits, bytes, sizeof bits);
+  return format == FloatFormat::bf16 ? to_float(Bf16{bits}) : from_half(bits);
+}
+
+}  // namespace
+
+std::vector<Entry> read_header(const File& file) {
+  const auto damaged = [&](const std::string& why) {
+    return InputError("{} is not a whole safetensors file: {}", file.path().string(), why);
+  };
+  const int64_t size = file.size();
+  uint64_t length = kLargestHeader + 1;
+  if (size >= kLengthBytes) file.read_at(0, std::as_writable_bytes(std::span(&length, 1)));
+  if (length > kLargestHeader || static_cast<int64_t>(length) > size - kLengthBytes) throw damaged("it has no header");
+  std::string text(length, ' ');
+  file.read_at(kLengthBytes, std::as_writable_bytes(std::span(text)));
+  const int64_t start = kLengthBytes + std::ssize(text);
+
+  std::vector<Entry> entries;
+  std::vector<std::pair<int64_t, int64_t>> extents;
+  const nlohmann::json header = parse_json(text, file.path());
+  reading_json(file.path(), [&] {
+    for (const auto& item : header.items()) {
+      if (item.key() == "__metadata__") continue;
+      const auto [begin, end] =
+          extents.emplace_back(item.value().at("data_offsets").get<std::pair<int64_t, int64_t>>());
+      if (begin < 0 || end < begin) throw damaged(fmt::format("'{}' has impossible offsets", item.key()));
+      const Entry& entry = entries.emplace_back(Entry{item.key(), item.value().at("shape").get<std::vector<int64_t>>(),
+                                                      item.value().at("dtype"), start + std::min(begin, size)});
+      if (const auto format = format_of(entry); format && bytes_of(entry, *format) != end - begin) {
+        throw damaged(fmt::format("the shape of '{}' does not match its {} bytes", entry.name, end - begin));
+      }
+    }
+  });
+
+  std::ranges::sort(extents);
+  int64_t covered = 0;
+  for (const auto& [begin, end] : extents) {
+    if (begin != covered) throw damaged("its tensors overlap or leave a gap");
+    covered = end;
+  }
+  if (covered != size - start) {
+    throw damaged(fmt::format("its header promises {} bytes of data, and it has {}", covered, size - start));
+  }
+  return entries;
+}
+
+void read(const File& file, const Entry& entry, const Rectangle& part, Destination out) {
+  const auto format = format_of(entry);
+  if (!format) {
+    throw InputError("{}: '{}' is stored as {}; Keel reads F32, BF16 and F16", file.path().string(), entry.name,
+                     entry.dtype);
+  }
+  KEEL_CHECK(overlap(part, {0, 0, entry.rows(), entry.cols()}) == part);
+  const int64_t width = width_of(*format);
+  // Whole rows are contiguous in the file, and are read many at a time.
+  const int64_t batch = part.cols == entry.cols() ? std::clamp<int64_t>((1 << 18) / part.cols, 1, part.rows) : 1;
+  std::vector<std::byte> bytes(batch * part.cols * width);
+  for (int64_t first = 0; first < part.rows; first += batch) {
+    const int64_t rows = std::min(batch, part.rows - first);
+    file.read_at(entry.offset + ((part.row + first) * entry.cols() + part.col) * width,
+                 std::span(bytes).first(rows * part.cols * width));
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t col = 0; col < part.cols; ++col) {
+        out.data[(first + row) * out.row_step + col * out.col_step] =
+            decode(*format, &bytes[(row * part.cols + col) * width]);
+      }
+    }
+  }
+}
+
+Writer::Writer(const Path& path, const std::vector<Entry>& entries, FloatFormat format)
+    : file_(File::create(path)), format_(format) {
+  nlohmann::json header = {{"__metadata__", {{"format", "pt"}}}};  // transformers refuses a file without it
+  for (const Entry& entry : entries) {
+    const int64_t end = size_ + bytes_of(entry, format);
+    header[entry.name] = {
+        {"dtype", kDtypeNames[static_cast<size_t>(format)]}, {"shape", entry.shape}, {"data_offsets", {size_, end}}};
+    size_ = end;
+  }
+  std::string text = header.dump();
+  text.resize(round_up(std::ssize(text), 8), ' ');
+  const uint64_t length = text.size();
+  file_.write_at(0, std::as_bytes(std::span(&length, 1)));
+  file_.write_at(kLengthBytes, std::as_bytes(std::span(text)));
+  written_ = kLengthBytes + std::ssize(text);
+  size_ += written_;
+}
+
+void Writer::append(std::span<const float> values) {
+  std::vector<uint16_t> narrow(format_ == FloatFormat::fp32 ? 0 : values.size());
+  for (size_t i = 0; i < narrow.size(); ++i) {
+    narrow[i] = format_ == FloatFormat::bf16 ? to_bf16(values[i]).bits : to_half(values[i]);
+  }
+  const auto bytes = format_ == FloatFormat::fp32 ? std::as_bytes(values) : std::as_bytes(std::span(narrow));
+  file_.write_at(written_, bytes);
+  written_ += std::ssize(bytes);
+}
+
+int64_t Writer::finish() {
+  KEEL_CHECK(written_ == size_);
+  file_.sync();
+  return size_;
+}
+
+}  // namespace keel::safetensors

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/file.hpp"
+#include "model/parameter.hpp"
+
+namespace keel {
+
+enum class FloatFormat { fp32, bf16, fp16 };
+
+namespace safetensors {
+
+struct Entry {
+  std::string name;
+  std::vector<int64_t> shape;
+  std::string dtype;   // as the file spells it
+  int64_t offset = 0;  // in the file
+
+  // As a matrix; a vector is one column.
+  int64_t rows() const { return shape.empty() ? 1 : shape.front(); }
+  int64_t cols() const { return shape.size() < 2 ? 1 : shape.back(); }
+};
+
+// Checks that the entries tile the file exactly, so a file that was cut short is refused here.
+std::vector<Entry> read_header(const File& file);
+
+// Where element (row, col) of a part goes.
+struct Destination {
+  float* data;
+  int64_t row_step;
+  int64_t col_step;
+};
+
+void read(const File& file, const Entry& entry, const Rectangle& part, Destination out);
+
+// Takes the names and shapes first, then all values in that order, in pieces of any size.
+class Writer {
+ public:
+  Writer(const Path& path, const std::vector<Entry>& entries, FloatFormat format);
+
+  void append(std::span<const float> values);
+  // Syncs the file, and returns its size.
+  int64_t finish();
+
+ private:
+  File file_;
+  FloatFormat format_;
+  int64_t written_ = 0;
+  int64_t size_ = 0;
+};
+
+}  // namespace safetensors
+}  // namespace keel

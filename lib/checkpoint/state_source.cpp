@@ -1,0 +1,49 @@
+#include "checkpoint/state_source.hpp"
+
+#include "core/activity.hpp"
+
+namespace keel {
+namespace {
+
+class InitialWeights final : public StateSource {
+ public:
+  InitialWeights(uint64_t seed, double init_std) : seed_(seed), init_std_(init_std) {}
+
+  void read(const Parameter& parameter, StateKind /*kind*/, const Rectangle& part, std::span<float> out) override {
+    initial_values(parameter, part, seed_, init_std_, out);
+  }
+
+ private:
+  uint64_t seed_;
+  double init_std_;
+};
+
+}  // namespace
+
+std::unique_ptr<StateSource> initial_weights(uint64_t seed, double init_std) {
+  return std::make_unique<InitialWeights>(seed, init_std);
+}
+
+void load_state(StateSource& source, std::span<const StateKind> kinds, Device& device, const Weights& weights,
+                const Optimizer& optimizer) {
+  std::vector<float> buffer;
+  for (int bucket = 0; bucket < std::ssize(weights.buckets()); ++bucket) {
+    const Range share = weights.share(bucket);
+    for (const StateKind kind : kinds) {
+      for (int64_t begin = share.begin; begin < share.end; begin += kTransferElements) {
+        const Range range = overlap(share, {begin, begin + kTransferElements});
+        buffer.assign(range.size(), 0);  // padding is zero, and stays so
+        for (const Parameter& parameter : weights.buckets()[bucket].parameters) {
+          for (const Piece& piece : pieces(parameter, range)) {
+            source.read(parameter, kind, piece.global,
+                        std::span(buffer).subspan(piece.offset - begin, piece.global.size()));
+          }
+        }
+        device.upload(buffer, optimizer.state(bucket, kind, range));
+        activity::note_progress();
+      }
+    }
+  }
+}
+
+}  // namespace keel

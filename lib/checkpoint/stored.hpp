@@ -1,0 +1,23 @@
+#pragma once
+
+// A MODEL, as commands and recipes name it: a run folder (its newest checkpoint), a checkpoint or a Hugging Face
+// folder.
+
+#include <memory>
+#include <optional>
+
+#include "checkpoint/state_source.hpp"
+#include "recipe/recipe.hpp"
+
+namespace keel {
+
+// Nothing if `model` is neither a checkpoint nor a run folder with one.
+std::optional<Path> find_checkpoint(const Path& model);
+
+StoredModel describe_model(const Path& model);
+std::unique_ptr<StateSource> open_model(const Path& model);
+
+// A ModelLookup.
+StoredModel look_up_model(const Path& from, const Path& run_dir);
+
+}  // namespace keel

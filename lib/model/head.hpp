@@ -1,0 +1,25 @@
+#pragma once
+
+#include "model/embedding.hpp"
+#include "model/norm.hpp"
+
+namespace keel {
+
+// The last norm, the logits and the loss. Logits exist a chunk of tokens at a time, so backward cannot come later.
+class Head {
+ public:
+  Head(Catalog& catalog, const Architecture& model, const Embedding& embedding);
+
+  // Adds to the pass's loss. In training, it also returns the stream's gradient.
+  Stream forward_and_backward(const Pass& pass, Stream stream, const Tensor& targets) const;
+
+ private:
+  // In training, it overwrites x with this rank's term of x's gradient.
+  void add_loss(const Pass& pass, const Tensor& x, const Tensor& targets) const;
+
+  Norm norm_;
+  VocabularyTable table_;
+  int bucket_;
+};
+
+}  // namespace keel

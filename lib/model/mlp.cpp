@@ -1,0 +1,36 @@
+#include "model/mlp.hpp"
+
+namespace keel {
+namespace {
+
+std::vector<ColumnLinear::Output> projections(const std::string& name, const Architecture& model) {
+  const ColumnLinear::Output up{name + ".up", model.ffn_hidden_size};
+  if (model.activation != ActivationKind::swiglu) return {up};
+  return {{name + ".gate", model.ffn_hidden_size}, up};
+}
+
+}  // namespace
+
+Mlp::Mlp(Catalog& catalog, const std::string& name, const Architecture& model)
+    : kind_(model.activation),
+      up_(catalog, model.hidden_size, projections(name, model), model.bias),
+      down_(catalog, name + ".down", model.ffn_hidden_size, model) {}
+
+Tensor Mlp::forward(const Pass& pass, const Tensor& x, Saved& saved) const {
+  saved.input = x;
+  saved.preactivation = up_.forward(pass, x);
+  saved.hidden = pass.empty(pass.tokens(), saved.preactivation.cols() / (kind_ == ActivationKind::swiglu ? 2 : 1));
+  pass.device.run(op::Activation{.kind = kind_, .x = saved.preactivation, .out = saved.hidden});
+  return down_.forward(pass, saved.hidden);
+}
+
+Tensor Mlp::backward(const Pass& pass, Saved saved, const Tensor& d_y) const {
+  const Tensor d_preactivation = saved.preactivation;
+  pass.device.run(op::ActivationBackward{.kind = kind_,
+                                         .x = saved.preactivation,
+                                         .d_out = down_.backward(pass, std::exchange(saved.hidden, {}), d_y),
+                                         .d_x = d_preactivation});
+  return up_.backward(pass, saved.input, d_preactivation);
+}
+
+}  // namespace keel

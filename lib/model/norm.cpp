@@ -1,0 +1,50 @@
+#include "model/norm.hpp"
+
+namespace keel {
+
+Norm::Norm(Catalog& catalog, const std::string& name, const Architecture& model, int64_t site)
+    : kind_(model.norm), eps_(static_cast<float>(model.norm_eps)), site_(site) {
+  const Split split{.partial_gradient = catalog.layout().sequence_parallel};  // each rank then sees only its tokens
+  gain_ = catalog.declare(
+      {{.name = name + ".gain", .rows = model.hidden_size, .initial = {.constant = 1}, .split = split}});
+  if (model.bias && kind_ == NormKind::layernorm) {
+    bias_ = catalog.declare({{.name = name + ".bias", .rows = model.hidden_size, .split = split}});
+  }
+}
+
+Tensor Norm::forward(const Pass& pass, Stream stream, Saved& saved) const {
+  saved = {.sum = stream.branch, .moments = pass.device.empty(DType::fp32, stream.branch.rows(), 2)};
+  Tensor out = pass.device.empty_like(stream.branch);
+  pass.device.run(op::AddNorm{.kind = kind_,
+                              .eps = eps_,
+                              .residual = std::move(stream.residual),
+                              .branch = std::move(stream.branch),
+                              .dropout = dropout(pass),
+                              .rows = pass.stream_rows(),
+                              .gain = pass.weights.value(gain_),
+                              .bias = pass.weights.value(bias_),
+                              .sum = saved.sum,
+                              .out = out,
+                              .moments = saved.moments});
+  return out;
+}
+
+Stream Norm::backward(const Pass& pass, Saved saved, const Tensor& d_out, Tensor d_sum) const {
+  const op::Dropout mask = dropout(pass);
+  const Tensor d_branch = mask ? pass.device.empty_like(d_out) : Tensor();
+  pass.device.run(op::AddNormBackward{.kind = kind_,
+                                      .sum = std::move(saved.sum),
+                                      .moments = std::move(saved.moments),
+                                      .gain = pass.weights.value(gain_),
+                                      .dropout = mask,
+                                      .rows = pass.stream_rows(),
+                                      .d_out = d_out,
+                                      .d_sum = std::move(d_sum),
+                                      .d_residual = d_out,
+                                      .d_branch = d_branch,
+                                      .d_gain = pass.weights.gradient(gain_),
+                                      .d_bias = pass.weights.gradient(bias_)});
+  return {.residual = d_out, .branch = mask ? d_branch : d_out};
+}
+
+}  // namespace keel

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <string>
+
+#include "model/pass.hpp"
+#include "recipe/settings.hpp"
+
+namespace keel {
+
+// The residual stream, or its gradient. The newest branch is not yet added: the next norm does that as it reads.
+struct Stream {
+  Tensor residual;
+  Tensor branch;
+};
+
+// Adds the branch, after dropout, to the residual, and normalises the sum.
+class Norm {
+ public:
+  struct Saved {
+    Tensor sum;  // the new residual
+    Tensor moments;
+  };
+
+  // `site` numbers the model's norms, to give each a dropout stream of its own.
+  Norm(Catalog& catalog, const std::string& name, const Architecture& model, int64_t site);
+
+  Tensor forward(const Pass& pass, Stream stream, Saved& saved) const;
+  // `d_sum` is left out for the last norm, whose sum goes no further. It uses up `d_out`.
+  Stream backward(const Pass& pass, Saved saved, const Tensor& d_out, Tensor d_sum) const;
+
+ private:
+  op::Dropout dropout(const Pass& pass) const {
+    return pass.dropout(pass.branch_dropout, Purpose::branch_dropout, site_);
+  }
+
+  NormKind kind_;
+  float eps_;
+  int64_t site_;
+  Slot gain_;
+  Slot bias_;
+};
+
+}  // namespace keel

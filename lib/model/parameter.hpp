@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace keel {
+
+// Elements [begin, end) of a flat bucket.
+struct Range {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  int64_t size() const { return end - begin; }
+};
+
+Range overlap(Range a, Range b);
+
+// A part of a global tensor.
+struct Rectangle {
+  int64_t row = 0;
+  int64_t col = 0;
+  int64_t rows = 0;
+  int64_t cols = 0;
+
+  int64_t size() const { return rows * cols; }
+  bool operator==(const Rectangle&) const = default;
+};
+
+// Of size 0 if they do not meet.
+Rectangle overlap(const Rectangle& a, const Rectangle& b);
+
+// Initial values are `constant` plus normal noise of deviation `noise` times model.init_std.
+struct Initial {
+  float constant = 0;
+  float noise = 0;
+};
+
+// How the ranks of a tensor group share a parameter. Over data-parallel ranks every parameter is alike: replicated,
+// with a partial gradient.
+struct Split {
+  enum class Axis { none, rows, cols };
+
+  Axis axis = Axis::none;
+  int copies = 1;  // neighbouring ranks that hold the same part; with no axis, the catalog makes that all of them
+  bool partial_gradient = false;  // each copy sees some of the gradient, and they must be summed
+  int64_t row_multiple = 1;       // a rank's part is padded with rows of zeros to a multiple of this
+};
+
+// What a layer says about a parameter. A vector is one column, so that it splits with the rows of its matrix.
+struct Declaration {
+  std::string name;
+  int64_t rows = 0;
+  int64_t cols = 1;
+  bool is_matrix = false;  // only matrices have weight decay
+  Initial initial;
+  Split split;
+};
+
+// A declaration, and where this rank keeps its part.
+struct Parameter : Declaration {
+  Rectangle shard;
+  int64_t offset = 0;      // of the shard in its bucket
+  bool first_copy = true;  // the one that counts in the gradient norm, and goes into a checkpoint
+
+  Rectangle whole() const { return {0, 0, rows, cols}; }
+  Range place() const { return {offset, offset + shard.size()}; }
+};
+
+// A rectangle of a global tensor that lies row after row at `offset` in a bucket.
+struct Piece {
+  Rectangle global;
+  int64_t offset = 0;
+};
+
+// What `range` of the bucket holds of the parameter: at most a row's end, whole rows, and a row's start.
+std::vector<Piece> pieces(const Parameter& parameter, Range range);
+
+void initial_values(const Parameter& parameter, const Rectangle& part, uint64_t seed, double init_std,
+                    std::span<float> out);
+
+}  // namespace keel

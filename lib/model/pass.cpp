@@ -1,0 +1,26 @@
+#include "model/pass.hpp"
+
+namespace keel {
+
+op::TokenRows Pass::stream_rows() const {
+  const int64_t first = mesh.layout().sequence_parallel ? tokens() / mesh.tensor().size() * mesh.tensor().rank() : 0;
+  return {.seq_length = seq_length, .first_token = first};
+}
+
+op::Dropout Pass::dropout(float probability, Purpose purpose, int64_t site) const {
+  return {.probability = probability, .key = stream_key(seed, purpose, site), .state = state};
+}
+
+Arriving Pass::gather(const Tensor& stream) const {
+  if (!mesh.layout().sequence_parallel) return Arriving(stream);
+  const Tensor whole = empty(tokens(), stream.cols());
+  return Arriving(whole, mesh.tensor().all_gather(stream, whole));
+}
+
+Arriving Pass::reduce(const Tensor& partial) const {
+  if (!mesh.layout().sequence_parallel) return Arriving(partial, mesh.tensor().all_reduce(partial));
+  const Tensor stream = empty(tokens() / mesh.tensor().size(), partial.cols());
+  return Arriving(stream, mesh.tensor().reduce_scatter(partial, stream));
+}
+
+}  // namespace keel

@@ -1,0 +1,72 @@
+#include "model/weights.hpp"
+
+#include <set>
+
+#include "core/error.hpp"
+
+namespace keel {
+
+Weights::Weights(Device& device, const Mesh& mesh, const Catalog& catalog, DType dtype)
+    : device_(device), mesh_(mesh), catalog_(catalog) {
+  for (const Bucket& bucket : catalog.buckets()) {
+    storage_.push_back({.working = device.empty(dtype, 1, bucket.size, Part::weights),
+                        .gradient = device.zeros(DType::fp32, 1, bucket.size, Part::gradients)});
+  }
+}
+
+Weights::Lease Weights::lease(int bucket) {
+  storage_[bucket].gather.wait();
+  return Lease(storage_[bucket].leases);
+}
+
+Tensor Weights::view(Slot slot, Tensor Storage::*which) const {
+  if (!slot) return {};
+  const Storage& storage = storage_[slot.bucket];
+  KEEL_CHECK(storage.leases > 0);
+  const Bucket::Joint& joint = buckets()[slot.bucket].joints[slot.index];
+  return (storage.*which).col_range(joint.offset, joint.rows * joint.cols).reshaped(joint.rows, joint.cols);
+}
+
+void Weights::start_reduction(int bucket) {
+  Storage& storage = storage_[bucket];
+  for (const int copies : std::set{mesh_.layout().kv_copies, mesh_.layout().tensor}) {
+    const auto partial = [&](const Parameter& p) { return p.split.partial_gradient && p.split.copies == copies; };
+    for (const Range range : buckets()[bucket].ranges_of(partial)) {
+      mesh_.holders(copies).all_reduce(part(storage.gradient, range)).wait();
+    }
+  }
+  storage.reduction = mesh_.layout().distributed_optimizer
+                          ? mesh_.data().reduce_scatter(storage.gradient, part(storage.gradient, slice(bucket)))
+                          : mesh_.data().all_reduce(storage.gradient);
+}
+
+Range Weights::slice(int bucket) const {
+  const int64_t size = buckets()[bucket].size / mesh_.data().size();
+  return {size * mesh_.data().rank(), size * (mesh_.data().rank() + 1)};
+}
+
+Range Weights::share(int bucket) const {
+  return mesh_.layout().distributed_optimizer ? slice(bucket) : Range{0, buckets()[bucket].size};
+}
+
+Tensor Weights::reduced_gradient(int bucket, Range range) {
+  storage_[bucket].reduction.wait();
+  return part(storage_[bucket].gradient, range);
+}
+
+void Weights::clear_gradient(int bucket, Range spared) {
+  for (const Range range : {Range{0, spared.begin}, Range{spared.end, buckets()[bucket].size}}) {
+    if (range.size() > 0) device_.run(op::Fill{.out = reduced_gradient(bucket, range)});
+  }
+}
+
+void Weights::start_gather(int bucket) {
+  if (!mesh_.layout().distributed_optimizer) return;
+  storage_[bucket].gather = mesh_.data().all_gather(working_share(bucket), storage_[bucket].working);
+}
+
+void Weights::finish_gathers() {
+  for (Storage& storage : storage_) storage.gather.wait();
+}
+
+}  // namespace keel

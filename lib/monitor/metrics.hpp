@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace keel {
+
+struct Validation {
+  double loss = 0;  // over all sources' tokens
+  std::vector<std::pair<std::string, double>> per_source;
+};
+
+struct StepMetrics {
+  int64_t step = 0;
+  int64_t tokens = 0;
+  double loss = 0;
+  double grad_norm = 0;
+  double lr = 0;
+  double tokens_per_s = 0;
+  bool skipped = false;
+  int64_t arena_bytes = 0;
+  int64_t rss_bytes = 0;
+  std::optional<double> mfu;
+  std::optional<Validation> validation;
+  std::vector<std::vector<float>> max_logits;  // by layer and head; empty if they are not logged
+};
+
+}  // namespace keel

@@ -1,0 +1,35 @@
+#include "train/devices.hpp"
+
+#include <omp.h>
+
+#include "backend/cpu/open.hpp"
+#include "backend/cuda/open.hpp"
+#include "comm/gloo.hpp"
+#include "core/log.hpp"
+
+namespace keel {
+
+std::unique_ptr<Backend> open_backend(std::optional<DeviceKind> kind, int threads, const Launch& /*launch*/) {
+  omp_set_num_threads(threads);  // for the host's own work, such as drawing the initial weights
+  if (kind == DeviceKind::cpu) return cpu::open(threads);
+  const std::optional<std::string> no_gpu = cuda::why_no_gpu();
+  if (!no_gpu) return cuda::open(threads);
+  if (kind == DeviceKind::cuda) throw RunError("run.device is cuda, but {}; use run.device=cpu", *no_gpu);
+  log::info("using the CPU: {}", *no_gpu);
+  return cpu::open(threads);
+}
+
+Connect collectives_for(Backend& backend, World& world) {
+  const bool on_gpu = backend.info().kind == DeviceKind::cuda;
+  const std::vector<std::string> kinds = world.exchange(on_gpu ? "a GPU" : "no GPU");
+  for (size_t rank = 0; rank < kinds.size(); ++rank) {
+    if (kinds[rank] == kinds[0]) continue;
+    throw RunError("rank 0 has {} and rank {} on {} has {}; set run.device to see why, or to use the CPU everywhere",
+                   kinds[0], rank, world.hosts()[rank], kinds[rank]);
+  }
+  if (world.launch().size == 1) return nullptr;
+  if (on_gpu) throw InputError("several ranks cannot train on GPUs; use one rank, or run.device=cpu");
+  return connect_with_gloo(world);
+}
+
+}  // namespace keel

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "backend/backend.hpp"
+#include "comm/mesh.hpp"
+#include "comm/world.hpp"
+
+namespace keel {
+
+// With no `kind`, a GPU if there is one; it logs why if not.
+std::unique_ptr<Backend> open_backend(std::optional<DeviceKind> kind, int threads, const Launch& launch);
+
+// The collectives that suit the backend. Every rank calls it; all must have the same kind of device.
+Connect collectives_for(Backend& backend, World& world);
+
+}  // namespace keel

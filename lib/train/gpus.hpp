@@ -1,0 +1,18 @@
+#pragma once
+
+// The GPUs that Keel knows by name.
+
+#include <optional>
+#include <string_view>
+
+#include "backend/device_info.hpp"
+
+namespace keel {
+
+// For planning where the card is not: `name` is such as "h100-80gb". Throws an InputError that lists the names.
+DeviceInfo named_gpu(std::string_view name);
+
+// The maker's figure for dense bf16, in FLOP/s.
+std::optional<double> peak_bf16_flops(const DeviceInfo& device);
+
+}  // namespace keel

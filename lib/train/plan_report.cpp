@@ -1,0 +1,75 @@
+// A plan, for people and for scripts.
+
+#include <numeric>
+
+#include "core/error.hpp"
+#include "core/units.hpp"
+#include "monitor/json_object.hpp"
+#include "train/layout.hpp"
+#include "train/plan.hpp"
+
+namespace keel {
+namespace {
+
+// They add up to the high-water mark.
+std::vector<std::pair<std::string_view, int64_t>> parts_of(const ArenaUsage& arena) {
+  std::vector<std::pair<std::string_view, int64_t>> parts;
+  for (size_t part = 0; part < kPartNames.size(); ++part) parts.emplace_back(kPartNames[part], arena.parts[part]);
+  parts.emplace_back("gaps", arena.high_water - std::reduce(arena.parts.begin(), arena.parts.end()));
+  return parts;
+}
+
+}  // namespace
+
+std::string plan_table(const Plan& plan, const Settings& settings) {
+  const bool on_gpu = plan.device.kind == DeviceKind::cuda;
+  const int64_t batch = settings.train.global_batch_size;
+  std::string text;
+  const auto line = [&](std::string_view label, const std::string& value) {
+    text += fmt::format("{:<13} {}\n", label, value);
+  };
+  const auto bytes = [&](std::string_view label, int64_t count, std::string_view remark = "") {
+    line(label, fmt::format("{:>10}{}{}", format_bytes(count), remark.empty() ? "" : "  ", remark));
+  };
+
+  line("model", format_count(plan.parameters) + " parameters");
+  line("device", on_gpu ? plan.device.name : fmt::format("{}, threads: {}", plan.device.name, plan.device.threads));
+  line("layout", describe(plan.layout));
+  line("precision", fmt::format("{}{}", name_of(plan.choices.dtype),
+                                settings.train.precision ? "" : " (auto: bf16 on a GPU that has it, else fp32)"));
+  line("step", fmt::format("{} sequences of {} tokens, in micro-batches of {}{}", format_count(batch),
+                           format_count(settings.data.seq_length), plan.choices.micro_batch_size,
+                           settings.train.micro_batch_size || !plan.fits() ? "" : " (auto: the largest that fits)"));
+  bytes("arena", plan.arena.high_water, "per rank, exact");
+  for (const auto& [name, count] : parts_of(plan.arena)) bytes(fmt::format("  {}", name), count);
+  if (on_gpu) bytes("reserve", plan.reserve_bytes, "for the driver and libraries, estimated");
+  bytes("host", plan.host_bytes, "outside the arena, estimated");
+  bytes("limit", plan.limit, plan.fits() ? "it fits" : "it does not fit");
+  if (plan.layout.ranks > 1) bytes("sent", plan.bytes_sent_per_step, "by each rank in a step");
+  text.pop_back();
+  return text;
+}
+
+std::string plan_json(const Plan& plan) {
+  JsonObject parts;
+  for (const auto& [name, count] : parts_of(plan.arena)) parts.add(name, count);
+  return JsonObject()
+      .add("parameters", plan.parameters)
+      .add("device", plan.device.name)
+      .add("ranks", plan.layout.ranks)
+      .add("tensor_parallel", plan.layout.tensor)
+      .add("data_parallel", plan.layout.data())
+      .add("precision", name_of(plan.choices.dtype))
+      .add("micro_batch_size", plan.choices.micro_batch_size)
+      .add("recompute", "none")
+      .add("arena_bytes", plan.arena.high_water)
+      .add("parts", parts)
+      .add("reserve_bytes", plan.reserve_bytes)
+      .add("host_bytes", plan.host_bytes)
+      .add("limit_bytes", plan.limit)
+      .add("fits", plan.fits())
+      .add("bytes_sent_per_step", plan.bytes_sent_per_step)
+      .text();
+}
+
+}  // namespace keel

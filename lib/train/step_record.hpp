@@ -1,0 +1,45 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/device.hpp"
+#include "comm/communicator.hpp"
+
+namespace keel {
+
+// What any one rank may ask of all, at the end of a step.
+struct Requests {
+  bool save = false;
+  int stop_signal = 0;
+};
+
+// The one small record that the ranks reduce and the host reads in a step.
+class StepRecord {
+ public:
+  struct Values {
+    double loss_sum = 0;
+    double squared_norm = 0;
+    std::vector<std::vector<float>> max_logits;  // by layer and head
+    Requests requests;
+  };
+
+  // With no layers, it keeps no logits.
+  StepRecord(Device& device, int64_t layers, int64_t heads);
+
+  Tensor loss_sum() const { return sums_.col_range(0, 1); }
+  Tensor squared_norm() const { return sums_.col_range(1, 1); }
+  Tensor max_logits() const { return max_logits_; }
+
+  void clear();
+  // The step's only wait for the device.
+  Values reduce_and_read(Communicator& ranks, Requests requests);
+
+ private:
+  Device& device_;
+  Tensor bytes_;  // the next two, so that one copy fetches both
+  Tensor sums_;
+  Tensor maxima_;  // the requests, then the logits
+  Tensor max_logits_;
+};
+
+}  // namespace keel
