@@ -134,7 +134,7 @@ void Hub::admit(Caller& caller, const Message& hello) {
   member = {&caller, true, {caller.rank, hello.text(1)}};
   agreements_[rank].assign(hello.fields.begin() + 2, hello.fields.end());
   caller.link.send({Kind::admitted});
-  caller.link.send(members_[0].status.encode());
+  caller.link.send(beat_);
   progress_at_ = now_;
   if (++arrivals_ < ranks_) return;
   if (const auto failure = disagreement(std::exchange(agreements_, {}))) decide(*failure);
@@ -186,7 +186,8 @@ void Hub::on_tick() {
   });
   if (listener_) accept_callers();  // any that a lack of descriptors has held up
   if (decided_ || closing_since_) return;
-  broadcast(members_[0].status.encode());
+  beat_ = members_[0].status.encode();
+  broadcast(beat_);
 
   std::vector<int> missing;
   for (int rank = 0; rank < ranks_; ++rank) {

@@ -64,6 +64,7 @@ class Hub {
   uint64_t last_id_ = 0;                // the listener's is 0
   std::vector<Member> members_;
   std::vector<std::vector<std::string>> agreements_;
+  Message beat_ = Status().encode();  // the latest, so that all ranks would describe rank 0's end alike
   int arrivals_ = 0;
   int values_ = 0;
   double progress_at_ = 0;

@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <map>
 
 #include "core/error.hpp"
 #include "core/portable.hpp"
@@ -72,11 +73,12 @@ std::string Ring::address_for(int neighbour) const {
   return {bytes.begin(), bytes.end()};
 }
 
-// Of two ends, the one with the lower address waits for the other, so the waits cannot form a circle.
+// Either end may wait for the other. Taking the lower rank first keeps those waits from forming a circle.
 void Ring::connect(const std::string& address_of_previous, const std::string& address_of_next) {
-  context_->getPair(next())->connect({address_of_next.begin(), address_of_next.end()});
-  if (previous() == next()) return;
-  context_->getPair(previous())->connect({address_of_previous.begin(), address_of_previous.end()});
+  const std::map<int, std::string> addresses = {{previous(), address_of_previous}, {next(), address_of_next}};
+  for (const auto& [neighbour, address] : addresses) {
+    context_->getPair(neighbour)->connect({address.begin(), address.end()});
+  }
 }
 
 template <class Steps>

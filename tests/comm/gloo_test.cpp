@@ -97,6 +97,19 @@ TEST_F(GlooTest, InexactSumsAreTheSameOnAllRanksAndEachTime) {
   });
 }
 
+// Which end of a connection waits depends on the ports that it happens to get.
+TEST_F(GlooTest, RingsConnectWhateverTheirPorts) {
+  run_world(3, [&](World& world, int rank) {
+    const Connect connect = connect_with_gloo(world);
+    for (int ring = 0; ring < 24; ++ring) {
+      const Mesh mesh({.ranks = 3}, rank, connect);
+      const Tensor ones = filled(1);
+      mesh.all().all_reduce(ones).wait();
+      EXPECT_EQ(*ones.data<float>(), 3);
+    }
+  });
+}
+
 TEST_F(GlooTest, Bf16RoundsToNearestAndMaxKeepsNaN) {
   run_world(2, [&](World& world, int rank) {
     const Mesh mesh({.ranks = 2}, rank, connect_with_gloo(world));
