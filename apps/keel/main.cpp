@@ -1,6 +1,7 @@
 #include <CLI/CLI.hpp>
 #include <cstdio>
 
+#include "backend/cpu/open.hpp"
 #include "commands.hpp"
 #include "core/version.hpp"
 #include "monitor/failure.hpp"
@@ -75,6 +76,7 @@ int run(int argc, char** argv) {
 }  // namespace keel::app
 
 int main(int argc, char** argv) {
+  keel::cpu::shorten_idle_spinning(argv);
   keel::signals::explain_crashes();
   try {
     const int exit_code = keel::app::run(argc, argv);

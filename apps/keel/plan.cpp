@@ -19,7 +19,8 @@ DeviceInfo device_here(const RunSettings& run, int ranks) {
 }  // namespace
 
 int plan_command(const PlanFlags& flags) {
-  const Settings settings = load_recipe(flags.recipe, flags.overrides, look_up_model).settings;
+  const Recipe recipe = load_recipe(flags.recipe, flags.overrides, look_up_model);
+  const Settings& settings = recipe.settings;
   const Layout layout =
       layout_for(settings, flags.ranks > 0 ? flags.ranks : static_cast<int>(settings.parallel.tensor));
   if (!flags.gpu.empty() && settings.run.device == DeviceKind::cpu)
@@ -28,7 +29,7 @@ int plan_command(const PlanFlags& flags) {
   const Planner planner(settings, flags.gpu.empty() ? device_here(settings.run, layout.ranks) : named_gpu(flags.gpu),
                         layout);
   const Plan plan = planner.plan();
-  fmt::print("{}\n", flags.json ? plan_json(plan) : plan_table(plan, settings));
+  fmt::print("{}\n", flags.json ? plan_json(plan, recipe.values) : plan_table(plan, settings));
   planner.judge(plan);
   return 0;
 }

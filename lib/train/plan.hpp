@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+#include "recipe/recipe.hpp"
 #include "train/trainer.hpp"
 
 namespace keel {
@@ -48,6 +49,6 @@ class Planner {
 };
 
 std::string plan_table(const Plan& plan, const Settings& settings);
-std::string plan_json(const Plan& plan);
+std::string plan_json(const Plan& plan, const KeyValues& recipe);
 
 }  // namespace keel

@@ -50,7 +50,9 @@ std::string plan_table(const Plan& plan, const Settings& settings) {
   return text;
 }
 
-std::string plan_json(const Plan& plan) {
+std::string plan_json(const Plan& plan, const KeyValues& recipe) {
+  JsonObject values;
+  for (const auto& [key, value] : recipe) values.add(key, value);
   JsonObject parts;
   for (const auto& [name, count] : parts_of(plan.arena)) parts.add(name, count);
   return JsonObject()
@@ -69,6 +71,7 @@ std::string plan_json(const Plan& plan) {
       .add("limit_bytes", plan.limit)
       .add("fits", plan.fits())
       .add("bytes_sent_per_step", plan.bytes_sent_per_step)
+      .add("recipe", values)
       .text();
 }
 

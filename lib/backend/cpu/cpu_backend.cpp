@@ -1,5 +1,10 @@
 #include <fmt/core.h>
 #include <omp.h>
+#include <sys/auxv.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <filesystem>
 
 #include "backend/cpu/kernels.hpp"
 #include "backend/cpu/open.hpp"
@@ -31,6 +36,18 @@ class CpuBackend final : public HostBackend {
 
 std::unique_ptr<Backend> open(int threads, Vectors vectors) {
   return std::make_unique<CpuBackend>(threads, kernels_for(vectors));
+}
+
+// GNU's idle threads spin for milliseconds. Where any other program wants a core, they then hold up the thread that
+// they wait for, and a step takes eight times as long.
+void shorten_idle_spinning(char** argv) {
+  if (std::getenv("GOMP_SPINCOUNT") != nullptr || std::getenv("OMP_WAIT_POLICY") != nullptr) return;
+  std::error_code error;
+  const std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe", error);
+  // Started as `ld.so keel`, the program is the loader.
+  if (error || getauxval(AT_BASE) == 0) return;
+  setenv("GOMP_SPINCOUNT", "3000", 1);
+  execv(program.c_str(), argv);
 }
 
 }  // namespace keel::cpu
