@@ -47,10 +47,13 @@ struct Softmax {
       rounded[2 * half] *= rescale[half];
     }
     largest_dot = largest;
+    // Far into a sequence, a tile seldom brings a new maximum.
+    if (rescale[0] != 1 || rescale[1] != 1) {
 #pragma unroll
-    for (int n = 0; n < kOutBlocks; ++n) {
+      for (int n = 0; n < kOutBlocks; ++n) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) out[n][i] *= rescale[half_of(i)];
+        for (int i = 0; i < 8; ++i) out[n][i] *= rescale[half_of(i)];
+      }
     }
 #pragma unroll
     for (int n = 0; n < kKeyBlocks; ++n) {

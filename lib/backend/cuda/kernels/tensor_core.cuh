@@ -11,8 +11,10 @@ inline constexpr int kBlock = 16;
 // A lane's 8 entries of a block: entry i lies at (row_of(i), col_of(i)).
 using Sums = Floats<8>;
 KEEL_DEVICE constexpr int half_of(int entry) { return entry / 2 % 2; }
-KEEL_DEVICE int row_of(int entry) { return lane_index() / 4 + half_of(entry) * 8; }
-KEEL_DEVICE int col_of(int entry) { return lane_index() % 4 * 2 + entry % 2 + entry / 4 * 8; }
+KEEL_DEVICE constexpr int rows_down(int entry) { return half_of(entry) * 8; }
+KEEL_DEVICE constexpr int cols_across(int entry) { return entry % 2 + entry / 4 * 8; }
+KEEL_DEVICE int row_of(int entry) { return lane_index() / 4 + rows_down(entry); }
+KEEL_DEVICE int col_of(int entry) { return lane_index() % 4 * 2 + cols_across(entry); }
 
 // An operand. A left one has its entries in the order of Sums, so `pack` turns one product into the next one's factor.
 template <class T>
@@ -107,16 +109,20 @@ template <Rows kRows, int M, int N>
 KEEL_DEVICE void apply_mask(const AttentionShape& shape, Sums (&dots)[M][N], int first_query, int first_key) {
   constexpr bool kByQuery = kRows == Rows::queries;
   if (first_key + (kByQuery ? N : M) * kBlock - 1 <= shape.last_key_seen_by(first_query)) return;
+  // Measured from the lane's first entry, each entry's place is a constant, and takes no register.
+  const int lane_key = first_key + (kByQuery ? col_of(0) : row_of(0));
+  const int lead = first_query + (kByQuery ? row_of(0) : col_of(0)) - lane_key;
+  const int keys_left = shape.key_length - lane_key;
 #pragma unroll
   for (int m = 0; m < M; ++m) {
 #pragma unroll
     for (int n = 0; n < N; ++n) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const int row = m * kBlock + row_of(i);
-        const int col = n * kBlock + col_of(i);
-        const int query = first_query + (kByQuery ? row : col);
-        if (first_key + (kByQuery ? col : row) > shape.last_key_seen_by(query)) dots[m][n][i] = -INFINITY;
+        const int row = m * kBlock + rows_down(i);
+        const int col = n * kBlock + cols_across(i);
+        const int key = kByQuery ? col : row;
+        if (key - (kByQuery ? row : col) > lead || key >= keys_left) dots[m][n][i] = -INFINITY;
       }
     }
   }
@@ -133,9 +139,8 @@ KEEL_DEVICE uint32_t kept_entries(const AttentionShape& shape, Head head, int fi
                                           first_key + (kByQuery ? col_of(parity) : row_of(0)));
 #pragma unroll
     for (int i = parity; i < 8; i += 2) {
-      const int down = half_of(i) * 8;
-      const int across = i / 4 * 8;
-      const int word = kByQuery ? attention_word(down, across) : attention_word(across, down);
+      const int word =
+          kByQuery ? attention_word(rows_down(i), cols_across(i)) : attention_word(cols_across(i), rows_down(i));
       kept |= uint32_t{draws.word[word] >= shape.dropout.threshold} << i;
     }
   }
