@@ -1,6 +1,6 @@
 #include "train/start.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 
