@@ -13,3 +13,10 @@ endfunction()
 foreach(folder reference core recipe backend cuda_sim data comm model optim checkpoint train)
   add_subdirectory(${folder})
 endforeach()
+
+# The whole program with the simulator for its GPU. It is never installed.
+if(TARGET keel_cuda_sim)
+  add_executable(keel-sim)
+  set_target_properties(keel-sim PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+  target_link_libraries(keel-sim PRIVATE keel_app keel_train keel_cuda_sim)
+endif()

@@ -5,6 +5,7 @@
 
 #include "backend/dry_backend.hpp"
 #include "checkpoint/hf_config.hpp"
+#include "core/activity.hpp"
 #include "core/error.hpp"
 #include "core/log.hpp"
 #include "core/units.hpp"
@@ -92,6 +93,7 @@ Plan Planner::plan_with(int64_t micro_batch_size) const {
   const int64_t with_one = bytes_sent_with(1);
   const int64_t each_further = trainer.micro_batches() > 1 ? bytes_sent_with(2) - with_one : 0;
   if (!settings_.data.val.empty() || settings_.data.val_fraction > 0) trainer.evaluate(samples, 1);
+  activity::set_phase(activity::Phase::start_up);  // the dry run has moved it on
 
   return {.device = device_,
           .layout = layout_,

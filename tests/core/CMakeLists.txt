@@ -1,0 +1,1 @@
+keel_test(core SOURCES core_test.cpp LIBRARIES keel_core)

@@ -1,0 +1,1 @@
+keel_test(model SOURCES model_test.cpp LIBRARIES keel_model)

@@ -1,0 +1,1 @@
+keel_test(optim SOURCES schedule_test.cpp LIBRARIES keel_optim)

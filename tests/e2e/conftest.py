@@ -1,0 +1,23 @@
+"""The end-to-end tests run the built executable as a user would, and judge it by PyTorch and transformers."""
+
+import pytest
+from harness import KEEL, SIMULATED_KEEL, Workspace
+
+
+@pytest.fixture
+def keel(tmp_path):
+    if not KEEL.exists():
+        pytest.fail(f"{KEEL} is not built; run scripts/test.sh")
+    workspace = Workspace(tmp_path, KEEL)
+    yield workspace
+    workspace.end_processes()
+
+
+@pytest.fixture
+def simulated(tmp_path):
+    """The same program with the CUDA simulator for a GPU."""
+    if not SIMULATED_KEEL.exists():
+        pytest.skip("the CUDA path is NOT tested: the simulator needs the CUDA Toolkit's headers")
+    workspace = Workspace(tmp_path, SIMULATED_KEEL, {"run.device": "cuda"})
+    yield workspace
+    workspace.end_processes()

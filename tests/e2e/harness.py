@@ -1,0 +1,183 @@
+"""Runs keel in a scratch folder, and reads what it leaves there."""
+
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import yaml
+from safetensors.numpy import load_file
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = ROOT / os.environ.get("KEEL_BUILD_DIR", "build")
+KEEL = BUILD / "bin" / "keel"
+SIMULATED_KEEL = BUILD / "tests" / "bin" / "keel-sim"
+TIMEOUT = 240
+
+VOCABULARY = 131
+BASE = {
+    "run": {"device": "cpu", "threads": 1},
+    "model": {"num_layers": 2, "hidden_size": 32, "num_heads": 4, "vocab_size": VOCABULARY, "init_std": 0.1},
+    "data": {"train": {"path": "tokens.bin", "dtype": "uint16"}, "seq_length": 24},
+    "train": {"steps": 10, "global_batch_size": 12},
+    "optimizer": {"lr": 1e-3},
+}
+# With these, a layout has the most ways to go wrong.
+GPT2 = {"model.dropout": 0.1, "model.attention_dropout": 0.1, "model.num_kv_heads": 2, "train.micro_batch_size": 2}
+LLAMA = GPT2 | {"model.family": "llama", "model.bias": True}
+
+
+def learnable_tokens(count, seed=0):
+    """Small steps from id to id, so that the loss can fall and ids repeat within a batch."""
+    return (np.cumsum(np.random.default_rng(seed).integers(-2, 4, count)) % VOCABULARY).astype(np.uint16)
+
+
+def words(settings):
+    return [f"{key}={json.dumps(value)}" for key, value in settings.items()]
+
+
+def json_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + TIMEOUT
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+class Run:
+    def __init__(self, folder, stderr=""):
+        self.folder = folder
+        self.stderr = stderr
+
+    @property
+    def metrics(self):
+        return json_lines(self.folder / "metrics.jsonl")
+
+    @property
+    def events(self):
+        return json_lines(self.folder / "events.jsonl")
+
+    @property
+    def checkpoints(self):
+        return sorted((self.folder / "checkpoints").glob("*"))
+
+    def column(self, name):
+        return [line[name] for line in self.metrics if name in line]
+
+    def wait_for_step(self, step):
+        path = self.folder / "metrics.jsonl"
+        wait_until(lambda: path.exists() and path.read_text().count("\n") >= step)
+
+    def state(self):
+        """The newest checkpoint's tensors as matrices, put together as docs/checkpoints.md describes."""
+        parts = {}
+        for file in self.checkpoints[-1].glob("*.safetensors"):
+            for key, values in load_file(file).items():
+                name, _, corner = key.partition("@")
+                row, col = map(int, (corner or "0,0").split(","))
+                parts.setdefault(name, []).append((row, col, values.reshape(len(values), -1)))
+        state = {}
+        for name, pieces in parts.items():
+            shape = np.max([(row + len(values), col + values.shape[1]) for row, col, values in pieces], axis=0)
+            assert sum(values.size for _, _, values in pieces) == shape.prod(), name
+            state[name] = np.full(shape, np.nan, np.float32)
+            for row, col, values in pieces:
+                state[name][row : row + len(values), col : col + values.shape[1]] = values
+        return state
+
+
+class Workspace:
+    def __init__(self, folder, program, settings=None):
+        self.folder = folder
+        self.program = program
+        self.settings = settings or {}
+        self.processes = []
+        self.tokens = learnable_tokens(20_000)
+        self.tokens.tofile(folder / "tokens.bin")
+        (folder / "recipe.yaml").write_text(yaml.safe_dump(BASE))
+
+    def start(self, arguments, environment=None, launcher=()):
+        process = subprocess.Popen(
+            [*map(str, launcher), self.program, *map(str, arguments)],
+            cwd=self.folder,
+            env=os.environ | (environment or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        self.processes.append(process)
+        return process
+
+    def start_ranks(self, arguments, ranks, environment=None):
+        def variables(rank):
+            place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+            return {name: str(value) for name, value in place.items() if ranks > 1} | (environment or {})
+
+        return [self.start(arguments, variables(rank)) for rank in range(ranks)]
+
+    def end_processes(self):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+
+    def call(self, *arguments, code=0, **how):
+        return finish([self.start(arguments, **how)], code)
+
+    def training(self, name, settings=None):
+        return ["train", "recipe.yaml", *words({"run.dir": name} | self.settings | (settings or {}))]
+
+    def train(self, name="run", settings=None, ranks=1, code=0, environment=None):
+        processes = self.start_ranks(self.training(name, settings), ranks, environment)
+        return Run(self.folder / name, finish(processes, code).stderr)
+
+    def plan(self, settings=None, *flags, code=0):
+        settings = words(self.settings | (settings or {}))
+        return json.loads(self.call("plan", "recipe.yaml", *settings, *flags, "--json", code=code).stdout)
+
+
+def finish(processes, code=0):
+    """Waits for all, checks their exit code, and returns what the first one printed."""
+    results = []
+    for process in processes:
+        stdout, stderr = process.communicate(timeout=TIMEOUT)
+        results.append(subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr))
+    for result in results:
+        assert result.returncode == code, result.stderr
+    return results[0]
+
+
+def assert_same_run(actual, expected, tolerance=1e-4):
+    assert actual.column("step")
+    for name in ("step", "tokens", "lr"):
+        assert actual.column(name) == expected.column(name)
+    for name in ("loss", "grad_norm", "val_loss"):
+        np.testing.assert_allclose(actual.column(name), expected.column(name), rtol=tolerance, err_msg=name)
+    # Only before any update: a key bias has no true gradient, so Adam moves it by rounding noise, and logits with it.
+    np.testing.assert_allclose(*(run.column("max_logit_per_head")[0] for run in (actual, expected)), rtol=tolerance)
+
+
+def assert_same_state(actual, expected):
+    actual, expected = actual.state(), expected.state()
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_array_equal(actual[name], expected[name], err_msg=name)
+
+
+# After one step with these, the checkpoint's first moment is the gradient itself.
+GRADIENT = {"train.steps": 1, "optimizer.clip_grad": 0, "optimizer.betas": [0, 0.95]}
+
+
+def assert_same_gradient(actual, expected, tolerance=1e-5):
+    actual, expected = ({n: t for n, t in run.state().items() if ":first" in n} for run in (actual, expected))
+    assert actual.keys() == expected.keys()
+    global_norm = np.sqrt(sum(np.sum(np.square(tensor, dtype=np.float64)) for tensor in expected.values()))
+    for name, tensor in expected.items():
+        # A key bias has a true gradient of zero.
+        allowed = tolerance * (np.linalg.norm(tensor) + 1e-3 * global_norm)
+        assert np.linalg.norm(actual[name] - tensor) <= allowed, name

@@ -1,0 +1,148 @@
+"""Real launchers, and launches that go wrong."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness import GPT2, ROOT, Run, assert_same_run, finish
+
+SETTINGS = GPT2 | {"parallel.tensor": 2, "run.threads": "auto"}
+LOOPBACK_ONLY = {"OMPI_MCA_oob_tcp_if_include": "lo", "PMIX_MCA_ptl_tcp_if_include": "lo"}
+ENVIRONMENT = LOOPBACK_ONLY | {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+ENDLESS = {"train.steps": 10**6}
+TOOLS = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+
+def program(*names):
+    for name in names:
+        if found := shutil.which(name, path=TOOLS):
+            return found
+    return pytest.skip(f"{names[0]} is NOT tested: it is not installed")
+
+
+def launcher(name, ranks):
+    if name == "torchrun":
+        return [program("torchrun"), "--no-python", "--master-addr=127.0.0.1", "--standalone", f"--nproc-per-node={ranks}"]
+    if name == "mpich":
+        return [program("mpirun.mpich", "mpiexec.hydra"), "-hosts", "127.0.0.1", "-n", ranks]
+    return [program("mpirun.openmpi", "prterun", "orterun"), "--oversubscribe", "-n", ranks]
+
+
+@pytest.mark.parametrize("name", ["openmpi", "mpich", "torchrun"])
+def test_a_launcher_gives_one_ranks_losses_over_two_launches(keel, name):
+    for stop in (4, None):  # the second launch finds the first one's files
+        arguments = keel.training("run", SETTINGS | {"run.stop_at_step": stop})
+        assert "4 ranks: tensor 2" in keel.call(*arguments, launcher=launcher(name, 4), environment=ENVIRONMENT).stderr
+    assert_same_run(Run(keel.folder / "run"), keel.train("alone", GPT2))
+
+
+def test_torchrun_is_told_the_cause_of_a_failure(keel):
+    arguments = keel.training("run", {"data.train": {"path": "absent.bin", "dtype": "uint16"}})
+    summary = keel.call(*arguments, launcher=launcher("torchrun", 2), code=1).stderr.partition("Root Cause")[2]
+    assert "absent.bin" in summary
+
+
+@pytest.mark.parametrize("script", ["mpirun.sh", "torchrun.sh"])
+def test_the_example_scripts_work(keel, script):
+    program(script.removesuffix(".sh"))
+    environment = ENVIRONMENT | {"PATH": TOOLS, "KEEL": str(keel.program), "RANKS_PER_NODE": "2"}
+    environment |= {"OMPI_MCA_rmaps_base_oversubscribe": "1", "HEAD_NODE": "127.0.0.1:0"}
+    command = [ROOT / "scripts" / "launch" / script, *keel.training("run")[1:]]
+    result = subprocess.run(command, cwd=keel.folder, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "2 ranks" in result.stderr
+
+
+@pytest.fixture
+def two_hosts():
+    """Two network namespaces, joined to each other and to nothing else."""
+    ip = program("ip")
+    hosts = [f"keel{os.getpid()}{letter}" for letter in "ab"]
+    try:
+        if subprocess.run([ip, "netns", "add", hosts[0]], capture_output=True).returncode != 0:
+            pytest.skip("two hosts are NOT tested: making a network namespace needs root")
+        commands = [f"netns add {hosts[1]}", f"link add eth0 netns {hosts[0]} type veth peer eth0 netns {hosts[1]}"]
+        for number, host in enumerate(hosts, 1):
+            commands += [f"-n {host} addr add 10.77.0.{number}/24 dev eth0"]
+            commands += [f"-n {host} link set {device} up" for device in ("lo", "eth0")]
+        for command in commands:
+            subprocess.run([ip, *command.split()], check=True)
+        yield [[ip, "netns", "exec", host] for host in hosts]
+    finally:
+        for host in hosts:
+            subprocess.run([ip, "netns", "delete", host], capture_output=True)
+
+
+@pytest.mark.parametrize("neighbours_together", [True, False])
+def test_two_hosts_give_one_ranks_losses(keel, two_hosts, neighbours_together):
+    processes = []
+    for rank in range(4):
+        host, local_rank = divmod(rank, 2) if neighbours_together else reversed(divmod(rank, 2))
+        place = {"RANK": str(rank), "WORLD_SIZE": "4", "LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": "2"}
+        processes.append(keel.start(keel.training("run", SETTINGS), place, two_hosts[host]))
+    assert ("are in one tensor group but on" in finish(processes).stderr) != neighbours_together
+    assert_same_run(Run(keel.folder / "run"), keel.train("alone", GPT2))
+
+
+def test_on_one_host_nothing_listens_beyond_loopback(keel):
+    processes = keel.start_ranks(keel.training("run", SETTINGS | ENDLESS), 4)
+    Run(keel.folder / "run").wait_for_step(1)
+    table = subprocess.run([program("ss"), "-Hantup"], capture_output=True, text=True, check=True).stdout.splitlines()
+    own = [line.split()[4] for line in table if any(f"pid={process.pid}," in line for process in processes)]
+    assert own
+    assert all(address.startswith("127.0.0.1:") for address in own)
+
+
+@pytest.mark.parametrize(("first", "second"), [(1, 1), (2, 1), (2, 2)])
+def test_a_second_launch_is_refused_while_the_first_lives(keel, first, second):
+    processes = keel.start_ranks(keel.training("run", ENDLESS), first)
+    run = Run(keel.folder / "run")
+    run.wait_for_step(1)
+    assert "in use by a live run" in keel.train("run", ENDLESS, second, code=2).stderr
+    assert all(process.poll() is None for process in processes)
+    keel.end_processes()
+    assert keel.train("run", ranks=second).column("step") == list(range(1, 11))
+
+
+def test_ranks_with_different_recipes_are_refused(keel):
+    processes = []
+    for rank, seed in enumerate([1, 2]):
+        place = {"RANK": str(rank), "WORLD_SIZE": "2", "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": "2"}
+        processes.append(keel.start(keel.training("run", {"run.seed": seed}), place))
+    assert "run.seed: 2" in finish(processes, 2).stderr
+
+
+@pytest.mark.parametrize(("victim", "number"), [(2, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGSTOP)])
+def test_a_lost_rank_is_named_by_all_the_others(keel, victim, number):
+    processes = keel.start_ranks(keel.training("run", SETTINGS | ENDLESS | {"run.stall_timeout": "5s"}), 4)
+    run = Run(keel.folder / "run")
+    run.wait_for_step(2)
+    lost = processes.pop(victim)
+    lost.send_signal(number)
+    for process in processes:
+        message = finish([process], 1).stderr.splitlines()[-1]
+        assert f"error: rank {victim} " in message
+        assert f"pid {lost.pid}" in message
+    if victim != 0:
+        assert run.events[-1]["rank"] == victim
+
+
+def test_one_ranks_bad_data_ends_all_with_its_cause(keel):
+    keel.tokens[24 * 12 + 24 * 7] = 9999  # in the second step, for the second rank
+    keel.tokens.tofile(keel.folder / "tokens.bin")
+    run = keel.train("run", {"data.shuffle": False}, ranks=2, code=2)
+    assert all(part in run.stderr for part in ("rank 1", "step 2", "9999"))
+
+
+def test_doctor_checks_each_collective(keel):
+    result = keel.start_ranks(["doctor", "--device", "cpu", "--json"], 2)[0].communicate()[0]
+    checks = {check["name"]: check for check in json.loads(result)["checks"]}
+    for name in ("all_reduce_sum", "all_reduce_max", "reduce_scatter", "all_gather"):
+        assert checks[name]["passed"]
+        assert "GB/s" in checks[name]["detail"]
+    assert "TFLOP/s" in checks["speed"]["detail"]

@@ -1,0 +1,121 @@
+"""Checkpoints: carrying on, branching, and what is refused."""
+
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import GPT2, LLAMA, Run, assert_same_run, assert_same_state, finish, json_lines
+
+TP2 = {"parallel.tensor": 2}
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("ranks", "precision"), [(1, "fp32"), (1, "bf16"), (4, "fp32"), (4, "bf16")])
+def test_resume_in_the_same_layout_is_bit_identical(keel, ranks, precision):
+    settings = LLAMA | (TP2 if ranks > 1 else {}) | {"train.steps": 20, "train.precision": precision}
+    unbroken = keel.train("unbroken", settings, ranks)
+    keel.train("broken", settings | {"run.stop_at_step": 7}, ranks)
+    broken = keel.train("broken", settings, ranks)
+    assert_same_run(broken, unbroken, tolerance=0)
+    assert_same_state(broken, unbroken)
+    assert [event["event"] for event in broken.events] == ["start", "save", "stop", "resume", "save", "finish"]
+
+
+@pytest.mark.parametrize(("before", "after"), [((4, 2), (1, 1)), ((1, 1), (4, 2)), ((4, 1), (2, 1)), ((3, 1), (4, 4))])
+def test_a_run_carries_on_in_another_layout(keel, before, after):
+    settings = GPT2 | {"train.micro_batch_size": "auto"}
+    keel.train("moved", settings | {"parallel.tensor": before[1], "run.stop_at_step": 4}, before[0])
+    moved = keel.train("moved", settings | {"parallel.tensor": after[1]}, after[0])
+    assert_same_run(moved, keel.train("unbroken", settings))
+
+
+def test_a_branched_cooldown_equals_the_planned_one_and_spares_its_parent(keel):
+    stable = GPT2 | {"optimizer.schedule": "constant", "train.steps": 30, "checkpoint.every": 6, "checkpoint.keep": 9}
+    cooled = GPT2 | {"optimizer.schedule": "wsd", "optimizer.cooldown_steps": 4, "train.steps": 10}
+    parent = keel.train("parent", stable).folder
+
+    def contents():
+        return {path: path.read_bytes() for path in parent.rglob("*") if path.is_file()}
+
+    before = contents()
+    branching = cooled | {"run.from": "parent/checkpoints/step-00000006"}
+    keel.train("branch", branching | {"run.stop_at_step": 8})
+    assert contents() == before
+    shutil.rmtree(parent)  # a branch with a checkpoint of its own needs no parent
+    branch, planned = keel.train("branch", branching), keel.train("planned", cooled)
+    assert branch.column("loss") == planned.column("loss")[6:]
+    assert_same_state(branch, planned)
+
+
+def test_a_branch_may_lengthen_the_context_but_not_widen_the_model(keel):
+    keel.train("parent", LLAMA)
+    longer = LLAMA | {"run.from": "parent", "train.steps": 12, "data.seq_length": 50, "model.rope_theta": 1e5}
+    assert keel.train("longer", longer).column("tokens") == [10 * 12 * 24 + 12 * 50, 10 * 12 * 24 + 2 * 12 * 50]
+    assert "hidden_size was 32" in keel.train("wider", longer | {"model.hidden_size": 64}, code=2).stderr
+    assert "raise train.steps" in keel.train("short", longer | {"train.steps": 10}, code=2).stderr
+    assert "a run.dir of its own" in keel.train("parent", longer, code=2).stderr
+
+
+def test_a_changed_recipe_is_refused_unless_allowed(keel):
+    assert "has no checkpoint" in keel.train("run", {"run.resume": "must"}, code=2).stderr
+    run = keel.train("run", {"run.stop_at_step": 3})
+    saved = (run.folder / "recipe.yaml").read_text()
+    assert "optimizer.lr was 0.001 and is now 0.002" in keel.train("run", {"optimizer.lr": 2e-3}, code=2).stderr
+    assert "run.resume is never" in keel.train("run", {"run.resume": "never"}, code=2).stderr
+    assert (run.folder / "recipe.yaml").read_text() == saved
+    allowed = {"optimizer.lr": 2e-3, "run.allow_changes": ["optimizer.lr"]}
+    assert keel.train("run", allowed).column("step") == list(range(1, 11))
+    assert "nothing to do" in keel.train("run", allowed).stderr
+
+
+def test_after_a_kill_abandoned_lines_are_set_aside(keel):
+    settings = {"train.steps": 10**6, "checkpoint.every": 1000, "run.stop_at_step": 3}
+    run = keel.train("run", settings)
+    process = keel.start(keel.training("run", settings | {"run.stop_at_step": None}))
+    run.wait_for_step(6)
+    process.kill()
+    process.wait()
+    abandoned = run.metrics[3:]
+    assert keel.train("run", settings | {"run.stop_at_step": 5}).column("step") == [1, 2, 3, 4, 5]
+    assert json_lines(run.folder / "metrics.discarded.jsonl") == abandoned
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_to_one_rank_makes_all_save_and_stop(keel, number):
+    processes = keel.start_ranks(keel.training("run", {"train.steps": 10**6}), 2)
+    run = Run(keel.folder / "run")
+    run.wait_for_step(2)
+    processes[1].send_signal(number)
+    finish(processes, 128 + number)
+    assert [path.name for path in run.checkpoints] == [f"step-{run.metrics[-1]['step']:08}"]
+
+
+def test_only_the_newest_checkpoints_are_kept(keel):
+    run = keel.train("run", {"checkpoint.every": 3, "checkpoint.keep": 2})
+    assert [path.name for path in run.checkpoints] == ["step-00000009", "step-00000010"]
+    assert keel.train("unsaved", {"checkpoint.every": "never"}).checkpoints == []
+
+
+def test_a_damaged_or_newer_checkpoint_is_named_and_nothing_is_lost(keel):
+    run = keel.train("run", {"run.stop_at_step": 3})
+    file = run.checkpoints[0] / "rank-00000.safetensors"
+    file.write_bytes(file.read_bytes()[:-1])
+    assert "rank-00000.safetensors is not a whole" in keel.train("run", code=2).stderr
+    manifest = run.checkpoints[0] / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    assert "format version 99" in keel.train("run", code=2).stderr
+    assert run.column("step") == [1, 2, 3]
+
+
+def test_a_checkpoint_of_format_version_1_carries_on(keel):
+    """The stored run was made by `keel train recipe.yaml run.stop_at_step=3` on two ranks. Never regenerate it."""
+    stored = Path(__file__).parent / "stored" / "version-1"
+    shutil.copytree(stored, keel.folder / "old")
+    keel.call("train", "old/recipe.yaml", "run.dir=old", "run.stop_at_step=null")
+    keel.call("train", "old/recipe.yaml", "run.dir=new", "run.stop_at_step=null")
+    old, new = Run(keel.folder / "old"), Run(keel.folder / "new")
+    assert "resume" in [event["event"] for event in old.events]
+    np.testing.assert_allclose(old.column("loss"), new.column("loss"), rtol=1e-5)

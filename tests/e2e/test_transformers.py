@@ -1,0 +1,198 @@
+"""Keel against transformers and torch.optim.AdamW."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import ROOT, VOCABULARY
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, LlamaConfig
+
+torch.set_num_threads(1)
+
+NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+COMMON = {"vocab_size": VOCABULARY, "initializer_range": 0.1, "bos_token_id": None, "eos_token_id": None}
+GPT2 = COMMON | NO_DROPOUT | {"n_layer": 2, "n_embd": 48, "n_head": 3, "n_positions": 50}
+LLAMA = COMMON | {"num_hidden_layers": 2, "hidden_size": 48, "num_attention_heads": 4, "intermediate_size": 100}
+CONFIGS = {
+    "gpt2": GPT2Config(**GPT2),
+    "gpt2-exact-gelu-untied": GPT2Config(**GPT2, activation_function="gelu", tie_word_embeddings=False, n_inner=70),
+    "llama": LlamaConfig(**LLAMA, num_key_value_heads=2),
+    "llama-biased-tied": LlamaConfig(
+        **LLAMA,
+        num_key_value_heads=1,
+        head_dim=20,
+        attention_bias=True,
+        mlp_bias=True,
+        tie_word_embeddings=True,
+        rms_norm_eps=1e-3,
+        rope_parameters={"rope_type": "default", "rope_theta": 77.0},
+    ),
+}
+FROM_MODEL = {f"model.{key}": "auto" for key in ("num_layers", "hidden_size", "num_heads", "vocab_size")}
+
+
+def random_model(config):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    return model
+
+
+def load(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+def samples(tokens, first, count, length):
+    return torch.tensor(np.stack([tokens[i * length : (i + 1) * length + 1] for i in range(first, first + count)])).long()
+
+
+def loss_of(model, batch):
+    return F.cross_entropy(model(batch[:, :-1]).logits.flatten(0, 1), batch[:, 1:].flatten())
+
+
+def train_in_pytorch(model, tokens, rates, batch, length):
+    matrices = [p for p in model.parameters() if p.dim() >= 2]
+    vectors = [p for p in model.parameters() if p.dim() < 2]
+    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
+    losses, norms = [], []
+    for step, rate in enumerate(rates):
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        loss = loss_of(model, samples(tokens, step * batch, batch, length))
+        loss.backward()
+        losses.append(loss.item())
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
+        optimizer.step()
+        optimizer.zero_grad()
+    return losses, norms
+
+
+def largest_relative_error(actual, expected):
+    return float(np.max(np.abs(np.divide(actual, expected) - 1)))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_ten_steps_and_the_export_match(keel, name, record_property):
+    model = random_model(CONFIGS[name])
+    model.save_pretrained(keel.folder / "start", max_shard_size="60KB")
+    settings = {
+        "model.from": "start",
+        "data.shuffle": False,
+        "data.seq_length": 45,
+        "data.val": {"path": "tokens.bin", "dtype": "uint16"},
+        "eval.tokens": 7 * 45,
+        "train.micro_batch_size": 4,
+        "optimizer.schedule": "constant",
+        "run.threads": 2,
+    }
+    run = keel.train("run", FROM_MODEL | settings)
+    losses, norms = train_in_pytorch(model, keel.tokens, [1e-3] * 10, 12, 45)
+
+    errors = largest_relative_error(run.column("loss"), losses), largest_relative_error(run.column("grad_norm"), norms)
+    record_property("errors of loss and gradient norm", errors)
+    assert max(errors) < 1e-4
+    held_out = samples(keel.tokens, 0, 7, 45)
+    assert run.column("val_loss") == pytest.approx([loss_of(model, held_out).item()], rel=1e-4)
+
+    keel.call("export", "run", "exported")
+    difference = (load(keel.folder / "exported")(held_out).logits - model(held_out).logits).abs().max().item()
+    record_property("largest difference of logits", difference)
+    assert difference < 1e-4
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model.bias": False, "model.norm_eps": 0.01},
+        {"model.family": "llama", "model.num_kv_heads": 2, "model.rope_theta": 50, "model.norm_eps": 0.01},
+    ],
+    ids=["gpt2", "llama"],
+)
+def test_an_export_is_the_model_that_keel_made(keel, settings):
+    validation = {"data.val": {"path": "tokens.bin", "dtype": "uint16"}, "eval.tokens": 5 * 24}
+    run = keel.train("run", settings | validation | {"parallel.tensor": 2}, ranks=4)
+    keel.call("export", "run", "exported")
+    loss = loss_of(load(keel.folder / "exported"), samples(keel.tokens, 0, 5, 24))
+    assert run.column("val_loss") == pytest.approx([loss.item()], rel=1e-6)
+
+
+@pytest.mark.parametrize(("flag", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_weights_pass_through_rounded_as_pytorch_rounds(keel, flag, dtype):
+    model = random_model(CONFIGS["gpt2"])
+    model.save_pretrained(keel.folder / "start")
+    keel.call("export", "start", "narrow", "--dtype", flag)
+    keel.call("export", "narrow", "wide")
+    assert AutoModelForCausalLM.from_pretrained(keel.folder / "narrow", dtype="auto").dtype == dtype
+    for name, tensor in load(keel.folder / "wide").state_dict().items():
+        assert torch.equal(tensor, model.state_dict()[name].to(dtype).float()), name
+
+
+def test_logged_logits_are_each_heads_largest_of_that_step(keel):
+    model = random_model(CONFIGS["gpt2"])
+    model.save_pretrained(keel.folder / "start")
+    settings = {"model.from": "start", "data.shuffle": False, "optimizer.lr": 0, "train.micro_batch_size": 3}
+    run = keel.train("run", FROM_MODEL | settings | {"train.steps": 3, "data.val_fraction": 0.1, "eval.every": 1})
+
+    projections = []
+    for block in model.transformer.h:
+        block.attn.c_attn.register_forward_hook(lambda _module, _input, output: projections.append(output))
+    for step, line in enumerate(run.metrics):
+        projections.clear()
+        loss_of(model, samples(keel.tokens, step * 12, 12, 24))
+        q, k, _ = torch.stack(projections).detach().unflatten(-1, (3, 3, 16)).unbind(-3)
+        logits = torch.einsum("lbqhd,lbkhd->lhbqk", q, k) / 4 + torch.full((24, 24), -math.inf).triu(1)
+        expected = logits.flatten(2).amax(2)
+        np.testing.assert_allclose(line["max_logit_per_head"], expected, rtol=1e-5)
+        np.testing.assert_allclose(line["max_logit_per_layer"], expected.amax(1), rtol=1e-5)
+        assert line["max_logit"] == max(line["max_logit_per_layer"])
+
+
+def test_the_real_gpt2_gives_transformers_loss(keel, record_property):
+    try:
+        folder = snapshot_download("openai-community/gpt2", allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
+    except Exception as error:
+        pytest.skip(f"the real GPT-2 is NOT tested: the hub cannot be reached ({error})")
+    tokens = np.array(AutoTokenizer.from_pretrained(folder)((ROOT / "docs" / "recipes.md").read_text()[:2000]).input_ids)
+    tokens.astype(np.uint16).tofile(keel.folder / "tokens.bin")
+    settings = {"model.from": folder, "data.shuffle": False, "data.seq_length": 100, "train.global_batch_size": 2}
+    run = keel.train("run", FROM_MODEL | settings | {"train.steps": 1, "checkpoint.every": "never"})
+
+    losses, norms = train_in_pytorch(AutoModelForCausalLM.from_pretrained(folder).eval(), tokens, [0], 2, 100)
+    record_property("losses", (run.column("loss"), losses))
+    assert run.column("loss") == pytest.approx(losses, rel=1e-5)
+    assert run.column("grad_norm") == pytest.approx(norms, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"model_type": "bert"}, "model_type 'bert'"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling of type 'llama3'"),
+        ({"attention_bias": True}, "only one of attention_bias and mlp_bias"),
+        ({"hidden_size": "48"}, "'hidden_size' cannot be \"48\""),
+        ({"intermediate_size": 101}, "is 100 x 48, and config.json makes it 101 x 48"),
+        ({"num_hidden_layers": 3}, "lacks the tensor 'model.layers.2."),
+    ],
+)
+def test_a_folder_that_keel_would_misread_is_refused(keel, change, complaint):
+    random_model(CONFIGS["llama"]).save_pretrained(keel.folder / "start")
+    config = keel.folder / "start" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    assert complaint in keel.train("run", FROM_MODEL | {"model.from": "start"}, code=2).stderr
+
+
+def test_export_refuses_what_transformers_cannot_hold_and_overwrites_nothing(keel):
+    assert "keel export will refuse" in keel.train("odd", {"model.activation": "swiglu", "train.steps": 1}).stderr
+    assert "activation: swiglu" in keel.call("export", "odd", "out", code=2).stderr
+    keel.train("run", {"train.steps": 1})
+    assert "not an empty folder" in keel.call("export", "run", "odd", code=2).stderr

@@ -1,0 +1,69 @@
+#pragma once
+
+// Ranks as threads of the test, for looking at what each of them holds.
+
+#include <barrier>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "comm/mesh.hpp"
+
+namespace keel::testing {
+
+class ThreadCommunicator final : public Communicator {
+ public:
+  struct Table {
+    explicit Table(int size) : meeting(size), inputs(size) {}
+    std::barrier<> meeting;
+    std::vector<std::vector<double>> inputs;
+  };
+
+  ThreadCommunicator(int rank, Table& table)
+      : Communicator(rank, static_cast<int>(table.inputs.size())), table_(table) {}
+
+ protected:
+  std::unique_ptr<Pending::Work> start(Collective collective, const Tensor& input, const Tensor& output) override {
+    if (input.dtype() == DType::fp64) {
+      exchange<double>(collective, input, output);
+    } else {
+      exchange<float>(collective, input, output);
+    }
+    return nullptr;
+  }
+
+ private:
+  template <class T>
+  void exchange(Collective collective, const Tensor& input, const Tensor& output) {
+    table_.inputs[rank()].assign(input.data<T>(), input.data<T>() + input.size());
+    table_.meeting.arrive_and_wait();
+    const int64_t first = collective == Collective::reduce_scatter ? rank() * output.size() : 0;
+    for (int64_t i = 0; i < output.size(); ++i) {
+      const bool gather = collective == Collective::all_gather;
+      double value = gather ? table_.inputs[i / input.size()][i % input.size()] : table_.inputs[0][first + i];
+      for (int other = 1; !gather && other < size(); ++other) {
+        const double term = table_.inputs[other][first + i];
+        value = collective == Collective::max ? std::max(value, term) : value + term;
+      }
+      output.data<T>()[i] = static_cast<T>(value);
+    }
+    table_.meeting.arrive_and_wait();
+  }
+
+  Table& table_;
+};
+
+inline void on_each_rank(const Layout& layout, const std::function<void(const Mesh&)>& work) {
+  std::mutex mutex;
+  std::map<std::string, ThreadCommunicator::Table> tables;
+  const Connect connect = [&](const Group& group) {
+    const std::lock_guard lock(mutex);
+    auto& table = tables.try_emplace(group.name, static_cast<int>(group.members.size())).first->second;
+    return std::make_unique<ThreadCommunicator>(group.rank, table);
+  };
+  std::vector<std::jthread> threads(layout.ranks);
+  for (int rank = 0; rank < layout.ranks; ++rank)
+    threads[rank] = std::jthread([&, rank] { work(Mesh(layout, rank, connect)); });
+}
+
+}  // namespace keel::testing
