@@ -1,0 +1,96 @@
+"""Trains each recipe with Keel and with the same model in PyTorch, in turn, and prints their speed and memory."""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmark import report
+from benchmark.contest import Contestant, Keel, PyTorch, compare_scaling, compare_speed
+from benchmark.job import BenchError, Job, plan_job
+from benchmark.timing import Limits
+
+ROOT = Path(__file__).resolve().parents[2]
+CPU_RECIPES = ["bench/gpt2-tiny", "bench/llama-small", "bench/gpt2-124m-cpu"]
+GPU_RECIPES = ["bench/gpt2-124m"]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    add = parser.add_argument
+    add("words", nargs="*", metavar="RECIPE | key=value", help=f"by default {CPU_RECIPES}, and on a GPU {GPU_RECIPES}")
+    add("--seconds", type=float, default=15, help="how long each contestant is timed, after warming up (%(default)s)")
+    add("--time-limit", type=float, default=1200, help="seconds for one recipe, compiling included (%(default)s)")
+    add("--eager", action="store_true", help="leave out torch.compile")
+    add("--ranks", type=int, default=1, metavar="N", help="compare N one-thread CPU ranks with N independent runs")
+    add("--keel", type=Path, help="the executable, if not the build's or the bundle's")
+    add("--json", action="store_true", help="print a line of JSON for each recipe")
+    arguments = parser.parse_intermixed_args()
+    if arguments.ranks < 1 or not 0 <= arguments.seconds < arguments.time_limit:
+        parser.error("--ranks must be 1 or more, and --seconds from 0 to below --time-limit")
+    return arguments
+
+
+def find_keel(given: Path | None) -> Path:
+    places = [given] if given else [ROOT / os.environ.get("KEEL_BUILD_DIR", "build") / "bin/keel", ROOT / "keel"]
+    for place in places:
+        if place.is_file():
+            return place.resolve()
+    raise BenchError(f"there is no {places[0]}; scripts/quickstart.sh builds it")
+
+
+def find_python() -> Path:
+    """One that has PyTorch: this one, or else that of the tests."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    probe = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)"
+    for python in [Path(sys.executable), cache / "keel/venv/bin/python"]:
+        if python.exists() and subprocess.run([python, "-c", probe], check=False).returncode == 0:
+            return python
+    raise BenchError(f"{sys.executable} has no PyTorch; install it there, or let scripts/test.sh set up its own")
+
+
+def plan_jobs(keel: Path, words: list[str], ranks: int) -> list[Job]:
+    overrides = [word for word in words if "=" in word] + ["run.threads=1"] * (ranks > 1)
+    recipes = [word for word in words if "=" not in word]
+    cores = len(os.sched_getaffinity(0))
+    if not recipes:
+        recipes = GPU_RECIPES if plan_job(keel, CPU_RECIPES[0], overrides, cores).on_gpu else CPU_RECIPES
+    return [plan_job(keel, recipe, overrides, cores) for recipe in recipes]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    ranks = arguments.ranks
+    keel = find_keel(arguments.keel)
+    python = find_python()
+    contestants: list[Contestant] = [Keel(keel), PyTorch(python, "PyTorch DDP" if ranks > 1 else "PyTorch eager")]
+    if ranks == 1 and not arguments.eager:
+        contestants.append(PyTorch(python, "PyTorch compiled", compiled=True))
+
+    failed = False
+    for job in plan_jobs(keel, arguments.words, ranks):
+        limits = Limits(arguments.seconds, time.monotonic() + arguments.time_limit)
+        if ranks > 1:
+            results = compare_scaling(contestants, job, limits, ranks)
+        else:
+            results = compare_speed(contestants, job, limits)
+        if arguments.json:
+            print(json.dumps(report.as_json(job, results, ranks)), flush=True)
+        else:
+            print(report.as_table(job, results, ranks), end="\n\n", flush=True)
+        failed |= any(result.error for result in results)
+    return int(failed)
+
+
+def main() -> int:
+    # Contestants train until they are killed, so every way out must pass through the code that kills them.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda caught, _: sys.exit(128 + caught))
+    try:
+        return run(parse_arguments())
+    except BenchError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2

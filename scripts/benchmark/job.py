@@ -1,0 +1,57 @@
+"""What every contestant trains: a recipe's settled values, as `keel plan --json` gives them."""
+
+import json
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+# The PyTorch side's exit code when memory runs out, which is Keel's too.
+OUT_OF_MEMORY = 3
+
+
+class BenchError(Exception):
+    """A failure that its message explains."""
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: str
+    overrides: list[str]
+    values: dict[str, str]
+    parameters: int
+    device: str
+    on_gpu: bool
+    threads: int
+    precision: str
+    micro_batch_size: int
+
+    def integer(self, key: str) -> int:
+        return int(self.values[key])
+
+    def number(self, key: str) -> float:
+        return float(self.values[key])
+
+    def flag(self, key: str) -> bool:
+        return self.values[key] == "true"
+
+
+def plan_job(keel: Path, recipe: str, overrides: list[str], cores: int) -> Job:
+    command = [str(keel), "plan", recipe, f"run.threads={cores}", *overrides, "--json"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        raise BenchError(f"keel plan failed for {recipe}:\n{result.stderr.rstrip()}")
+    plan = json.loads(result.stdout)
+    if plan["ranks"] > 1:
+        raise BenchError("the PyTorch model has no tensor parallelism; set parallel.tensor=1")
+    threads = plan["recipe"]["run.threads"]
+    return Job(
+        recipe=recipe,
+        overrides=overrides,
+        values=plan["recipe"],
+        parameters=plan["parameters"],
+        device=plan["device"],
+        on_gpu=plan["reserve_bytes"] > 0,  # only a GPU's driver takes a reserve
+        threads=cores if threads == "auto" else int(threads),
+        precision=plan["precision"],
+        micro_batch_size=plan["micro_batch_size"],
+    )

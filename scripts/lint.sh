@@ -1,0 +1,63 @@
+#!/usr/bin/env bash
+# Runs the linters over the tracked files, carrying on past failures: scripts/lint.sh [CHECK...]
+set -euo pipefail
+# shellcheck source=scripts/setup.sh
+source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
+
+check_format() {
+  git ls-files -z '*.cpp' '*.hpp' '*.h' '*.cu' '*.cuh' | xargs -0 clang-format-14 --dry-run --Werror
+}
+
+# A folder of lib/ includes only from itself and from those before it in CMakeLists.txt.
+check_layers() {
+  local layers layer includes allowed=() status=0
+  read -r -a layers <<< "$(sed -n 's/^foreach(layer \(.*\))$/\1/p' CMakeLists.txt)"
+  diff <(printf 'lib/%s/\n' "${layers[@]}" | sort) <(printf '%s\n' lib/*/ | sort) || {
+    echo "the folders of lib/ are not the layers that CMakeLists.txt lists"
+    return 1
+  }
+  includes="^#include (\"[^\"]*/|<($(IFS='|' && echo "${layers[*]}"))/)"
+  for layer in "${layers[@]}"; do
+    allowed+=(-e "#include \"$layer/")
+    if git grep -nE "$includes" "lib/$layer" | grep -vF "${allowed[@]}"; then
+      echo "lib/$layer may include only from itself and the folders before it in: ${layers[*]}"
+      status=1
+    fi
+  done
+  return $status
+}
+
+check_shell() { git ls-files -z '*.sh' '*.sbatch' .ci/run scripts/bundled/keel | xargs -0 shellcheck; }
+
+check_ruff() { ruff check . && ruff format --check .; }
+
+check_mypy() { mypy --cache-dir "$cache/mypy"; }
+
+# The stand-in for Gloo is compiled only where Gloo is absent, so a second configuration supplies its command.
+check_tidy() {
+  configure test build > /dev/null &&
+    cmake --fresh -S . -B build/minimal -G Ninja -DKEEL_CUDA=OFF -DKEEL_GLOO=OFF > /dev/null &&
+    python scripts/tidy.py --cache "$cache/tidy" build build/minimal
+}
+
+all=(format layers shell ruff mypy tidy)
+(($# > 0)) || set -- "${all[@]}"
+for check; do
+  declare -F "check_$check" > /dev/null || die "there is no check '$check'; they are: ${all[*]}"
+done
+
+cd "$root"
+set_up build test lint
+[[ $route != conda ]] || warn "clang-format-14, clang-tidy-14 and shellcheck must come from the PATH"
+set_up_python
+
+failed=()
+for check; do
+  say "lint: $check"
+  "check_$check" || failed+=("$check")
+done
+if ((${#failed[@]} > 0)); then
+  echo "error: these checks failed: ${failed[*]}" >&2
+  exit 1
+fi
+say "the checks pass, after $SECONDS s"

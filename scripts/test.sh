@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Installs what is missing and runs every test: scripts/test.sh [CMAKE_OPTION...]
+set -euo pipefail
+# shellcheck source=scripts/setup.sh
+source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
+
+for option; do
+  [[ $option == -D* ]] || die "usage: scripts/test.sh [CMAKE_OPTION...], such as -DKEEL_WARNINGS_AS_ERRORS=ON"
+done
+cd "$root"
+set_up build test
+set_up_python
+if [[ ${CI:-} == true ]] && ! find_nvcc > /dev/null; then set_up_cuda; fi
+
+# Tests that a build leaves out never pass unnoticed.
+gaps=()
+expect_tests() {
+  if grep -qF "/tests/$1" build/compile_commands.json; then return; fi
+  [[ ${CI:-} != true ]] || die "$2"
+  gaps+=("$2")
+  warn "$2"
+}
+
+build test build "$@"
+expect_tests cuda_sim/ "THE CUDA SIMULATOR'S TESTS WERE NOT BUILT: they need a CUDA Toolkit; CI=true installs one"
+expect_tests comm/gloo_test.cpp "THE COLLECTIVES' TESTS WERE NOT BUILT: they need Gloo (libgloo-dev)"
+ctest --preset test --parallel "$(nproc)"
+KEEL_BUILD_DIR=build python -m pytest tests/e2e
+
+build sanitize build/sanitize "$@"
+ctest --preset sanitize --parallel "$(nproc)"
+KEEL_BUILD_DIR=build/sanitize python -m pytest tests/e2e -m sanitize
+
+for gap in "${gaps[@]}"; do warn "$gap"; done
+say "all tests${gaps[*]:+ that were built} pass, after $SECONDS s"
