@@ -42,7 +42,7 @@ struct Operand {
         stride(tensor.stride()),
         alignment(alignment_of(tensor)),
         transposed(transpose) {}
-  std::strong_ordering operator<=>(const Operand&) const = default;
+  std::strong_ordering operator<=>(const Operand&) const = default;  // NOLINT(modernize-use-nullptr)
 
   DType dtype;
   int64_t rows;
@@ -60,7 +60,7 @@ struct Problem {
   uint32_t bias_alignment;  // 0 with no bias
   uint64_t workspace_bytes;
 
-  std::strong_ordering operator<=>(const Problem&) const = default;
+  std::strong_ordering operator<=>(const Problem&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 Owned<cublasLtMatrixLayout_t> layout_of(const Operand& operand) {

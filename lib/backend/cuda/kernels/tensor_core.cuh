@@ -108,6 +108,7 @@ enum class Rows { queries, keys };
 template <Rows kRows, int M, int N>
 KEEL_DEVICE void apply_mask(const AttentionShape& shape, Sums (&dots)[M][N], int first_query, int first_key) {
   constexpr bool kByQuery = kRows == Rows::queries;
+  // NOLINTNEXTLINE(bugprone-branch-clone): M and N are equal in some instances
   if (first_key + (kByQuery ? N : M) * kBlock - 1 <= shape.last_key_seen_by(first_query)) return;
   // Measured from the lane's first entry, each entry's place is a constant, and takes no register.
   const int lane_key = first_key + (kByQuery ? col_of(0) : row_of(0));
