@@ -4,4 +4,4 @@ target_link_libraries(keel_app PUBLIC keel_train PRIVATE keel_cpu CLI11::CLI11)
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 add_executable(keel)
-target_link_libraries(keel PRIVATE keel_app keel_train keel_cuda)
+target_link_libraries(keel PRIVATE keel_app keel_train keel_nccl keel_cuda)

@@ -61,6 +61,11 @@ Failure Watchdog::fail(ExitCode code, const std::string& cause) {
   return failure_.value_or(collective_broke_ ? left_early(rank_zero_) : own);
 }
 
+void Watchdog::abort(const std::string& cause) {
+  const std::lock_guard lock(mutex_);
+  if (!failure_) send(encode(Kind::echo, failed(status(), meeting_.launch.size, ExitCode::failed, cause)));
+}
+
 void Watchdog::send(const Message& message) {
   link_.send(message);
   eventfd_write(wake_.get(), 1);

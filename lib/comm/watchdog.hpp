@@ -22,6 +22,7 @@ class Watchdog {
   // The first one is the meeting: until it is over, a failure is thrown from here and does not end the process.
   std::vector<std::string> exchange(const std::string& value);
   Failure fail(ExitCode code, const std::string& cause);
+  void abort(const std::string& cause);
 
   void set_waiting(bool waiting) { waiting_ = waiting; }
   void note_broken_collective() { collective_broke_ = true; }

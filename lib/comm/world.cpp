@@ -94,6 +94,7 @@ int World::share_of_cores() const { return state_->share_of_cores; }
 
 std::vector<std::string> World::exchange(const std::string& value) { return state_->watchdog->exchange(value); }
 Failure World::fail(ExitCode code, const std::string& cause) { return state_->watchdog->fail(code, cause); }
+void World::abort(const std::string& cause) { state_->watchdog->abort(cause); }
 void World::set_waiting(bool waiting) { state_->watchdog->set_waiting(waiting); }
 void World::note_broken_collective() { state_->watchdog->note_broken_collective(); }
 

@@ -53,6 +53,10 @@ class World {
   // of a failure or loss elsewhere. `on_failure` is not called afterwards.
   Failure fail(ExitCode code, const std::string& cause);
 
+  // For a thread that finds a collective broken while the main thread may be stuck behind it: ends every rank through
+  // `on_failure`, with this cause unless there is an earlier one.
+  void abort(const std::string& cause);
+
   // For communicators. A rank that waits for others is not blamed for a stall, and the error of one whose collective
   // broke gives way to any other cause.
   void set_waiting(bool waiting);

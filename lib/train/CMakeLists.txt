@@ -1,4 +1,4 @@
-# An executable adds the CUDA side: keel_cuda, or in the tests its simulated twin.
+# An executable adds the CUDA side: keel_cuda and keel_nccl, or in the tests their simulated twins.
 keel_library(train
   SOURCES devices.cpp doctor.cpp doctor_ranks.cpp gpus.cpp layout.cpp plan.cpp plan_report.cpp run.cpp start.cpp
           step_record.cpp train.cpp trainer.cpp validation.cpp

@@ -5,21 +5,22 @@
 #include "backend/cpu/open.hpp"
 #include "backend/cuda/open.hpp"
 #include "comm/gloo.hpp"
+#include "comm/nccl.hpp"
 #include "core/log.hpp"
 
 namespace keel {
 
-std::unique_ptr<Backend> open_backend(std::optional<DeviceKind> kind, int threads, const Launch& /*launch*/) {
+std::unique_ptr<Backend> open_backend(std::optional<DeviceKind> kind, int threads, const Launch& launch) {
   omp_set_num_threads(threads);  // for the host's own work, such as drawing the initial weights
   if (kind == DeviceKind::cpu) return cpu::open(threads);
   const std::optional<std::string> no_gpu = cuda::why_no_gpu();
-  if (!no_gpu) return cuda::open(threads);
+  if (!no_gpu) return cuda::open(threads, [&](int visible) { return gpu_for(launch, visible); });
   if (kind == DeviceKind::cuda) throw RunError("run.device is cuda, but {}; use run.device=cpu", *no_gpu);
   log::info("using the CPU: {}", *no_gpu);
   return cpu::open(threads);
 }
 
-Connect collectives_for(Backend& backend, World& world) {
+Connect collectives_for(Backend& backend, World& world, bool deterministic) {
   const bool on_gpu = backend.info().kind == DeviceKind::cuda;
   const std::vector<std::string> kinds = world.exchange(on_gpu ? "a GPU" : "no GPU");
   for (size_t rank = 0; rank < kinds.size(); ++rank) {
@@ -28,8 +29,7 @@ Connect collectives_for(Backend& backend, World& world) {
                    kinds[0], rank, world.hosts()[rank], kinds[rank]);
   }
   if (world.launch().size == 1) return nullptr;
-  if (on_gpu) throw InputError("several ranks cannot train on GPUs; use one rank, or run.device=cpu");
-  return connect_with_gloo(world);
+  return on_gpu ? connect_with_nccl(world, backend, deterministic) : connect_with_gloo(world);
 }
 
 }  // namespace keel

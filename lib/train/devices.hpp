@@ -13,6 +13,6 @@ namespace keel {
 std::unique_ptr<Backend> open_backend(std::optional<DeviceKind> kind, int threads, const Launch& launch);
 
 // The collectives that suit the backend. Every rank calls it; all must have the same kind of device.
-Connect collectives_for(Backend& backend, World& world);
+Connect collectives_for(Backend& backend, World& world, bool deterministic = false);
 
 }  // namespace keel

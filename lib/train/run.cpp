@@ -52,7 +52,7 @@ int Run::execute() {
   open_device();
   make_plan(start);
   open_data();
-  mesh_.emplace(layout_, world_.launch().rank, collectives_for(*backend_, world_));
+  mesh_.emplace(layout_, world_.launch().rank, collectives_for(*backend_, world_, settings_.run.deterministic));
   device_.emplace(*backend_, plan_.arena.high_water);
   trainer_.emplace(*device_, *mesh_, settings_, plan_.choices);
   start.load_into(*trainer_, settings_);

@@ -48,8 +48,8 @@ int train(const Recipe& recipe) {
   } catch (const std::exception& exception) {
     const Error error = as_error(exception);
     const Failure failure = world.fail(error.code(), error.what());
-    run.record(failure);
-    throw Error(failure.code, failure.message);
+    on_failure(failure);  // now, since taking the run down may hang on a device
+    return static_cast<int>(failure.code);
   }
 }
 

@@ -16,6 +16,13 @@ set_source_files_properties(${kernels} PROPERTIES
   COMPILE_OPTIONS "-fno-strict-aliasing;-ffp-contract=off;-Wno-unknown-pragmas")
 set_source_files_properties(blas.cpp instructions.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
+if(KEEL_HAS_NCCL)
+  add_library(keel_nccl_sim STATIC nccl.cpp)
+  target_link_libraries(keel_nccl_sim PRIVATE keel_nccl_host keel_comm keel_cuda_sim)
+else()
+  add_library(keel_nccl_sim ALIAS keel_nccl_absent)
+endif()
+
 keel_test(cuda_sim
   SOURCES backend_test.cpp kernels_test.cpp simulator_test.cpp
   LIBRARIES keel_cuda_sim keel_operations_suite)

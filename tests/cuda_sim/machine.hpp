@@ -30,6 +30,7 @@ struct Card {
   size_t shared_bytes_per_block;
 };
 const Card& card();
+int current_gpu();
 
 // As on a card, the first fault ends all later work, and every later call returns it.
 void set_fault(cudaError_t error, const std::string& reason);
@@ -37,6 +38,9 @@ cudaError_t fault();
 
 // `work` runs, with device memory open to it, once something waits for it.
 cudaError_t enqueue(cudaStream_t stream, std::function<void()> work);
+
+// For queued work to call: it runs `stream` as far as that reaches now.
+std::function<void()> runner_to_end_of(cudaStream_t stream);
 
 // Runs `thread` for every thread of the grid.
 void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes, const std::function<void()>& thread);

@@ -17,6 +17,7 @@
 struct CUstream_st {
   std::deque<std::function<void()>> queue;
   size_t started = 0;
+  int priority = 0;
 };
 
 // A point in a stream's work.
@@ -39,12 +40,18 @@ Settings settings_from_environment() {
   if (const char* card = std::getenv("KEEL_SIM_CARD")) settings.card = card;
   if (const char* seed = std::getenv("KEEL_SIM_SEED")) settings.seed = std::strtoul(seed, nullptr, 10);
   if (const char* blocking = std::getenv("CUDA_LAUNCH_BLOCKING")) settings.blocking = *blocking == '1';
+  if (const char* gpus = std::getenv("KEEL_SIM_GPUS")) settings.gpus = std::stoi(gpus);
+  if (const char* when = std::getenv("KEEL_SIM_COLLECTIVES"))
+    settings.early_collectives = std::strcmp(when, "early") == 0;
+  if (const char* kind = std::getenv("KEEL_SIM_SKIP_WAITS")) settings.skipped_waits = kind;
+  if (const char* count = std::getenv("KEEL_SIM_NETWORK_FAILS_AT")) settings.network_fails_at = std::stoll(count);
   return settings;
 }
 
 struct State {
   Settings settings = settings_from_environment();
   const Card* card = nullptr;
+  int gpu = 0;
   Counts counts;
   cudaError_t fault = cudaSuccess;
   std::string fault_reason;
@@ -102,6 +109,7 @@ void reset(const Settings& settings) {
 
 const Settings& settings() { return state().settings; }
 Counts& counts() { return state().counts; }
+int current_gpu() { return state().gpu; }
 cudaError_t fault() { return state().fault; }
 
 const Card& card() {
@@ -124,6 +132,10 @@ cudaError_t enqueue(cudaStream_t stream, std::function<void()> work) {
   if (stream == nullptr) return cudaErrorInvalidResourceHandle;
   stream->queue.push_back(std::move(work));
   return settings().blocking ? host_wait(end_of(stream)) : fault();
+}
+
+std::function<void()> runner_to_end_of(cudaStream_t stream) {
+  return [point = end_of(stream)] { run_until(point); };
 }
 
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, std::function<void()> thread) {
@@ -171,14 +183,18 @@ cudaError_t cudaDriverGetVersion(int* version) {
 cudaError_t cudaGetDeviceCount(int* count) {
   if (settings().card == "no-driver" || settings().card == "old-driver") return cudaErrorInsufficientDriver;
   if (settings().card == "no-device") return cudaErrorNoDevice;
-  *count = 1;
+  *count = settings().gpus;
   return cudaSuccess;
 }
 
-cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
+cudaError_t cudaSetDevice(int device) {
+  if (device < 0 || device >= settings().gpus) return cudaErrorInvalidDevice;
+  state().gpu = device;
+  return cudaSuccess;
+}
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
-  if (device != 0) return cudaErrorInvalidDevice;
+  if (device != current_gpu()) return cudaErrorInvalidDevice;
   *properties = {};
   std::strncpy(properties->name, card().name, sizeof(properties->name) - 1);
   properties->major = card().compute_capability / 10;
@@ -237,8 +253,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   return result == cudaSuccess && !from_device && !is_pinned(from, bytes) ? host_wait(end_of(stream)) : result;
 }
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
-  *stream = &streams.emplace_back();
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned /*flags*/, int priority) {
+  *stream = &streams.emplace_back(CUstream_st{.priority = priority});
   return cudaSuccess;
 }
 
@@ -246,6 +262,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return host_wait(end_of
 cudaError_t cudaStreamDestroy(cudaStream_t stream) { return host_wait(end_of(stream)); }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  if (settings().skipped_waits == (stream->priority == 0 ? "compute" : "collective")) return fault();
   return enqueue(stream, [point = *event] { run_until(point); });
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// A stand-in for a GPU, its runtime and cuBLASLt, on which the CUDA backend runs unchanged. It picks the least
+// A stand-in for a GPU, its runtime, cuBLASLt and NCCL, on which the CUDA backend runs unchanged. It picks the least
 // convenient behaviour that CUDA allows. It says nothing about speed. One host thread at a time may use it.
 
 #include <cstdint>
@@ -16,6 +16,12 @@ struct Settings {
   bool blocking = false;        // each kernel runs at its launch
   bool bias_epilogue = true;    // false: cuBLASLt's heuristic finds nothing for one
   std::string skipped_barrier;  // "file:line" of a __syncthreads that does nothing
+
+  int gpus = 1;
+  // A collective runs at its call, as far ahead of other streams as events allow, instead of as late.
+  bool early_collectives = false;
+  std::string skipped_waits;     // "compute" or "collective": streams of that kind wait for no event
+  int64_t network_fails_at = 0;  // this collective, counted from 1, never ends and is reported as an error
 };
 
 struct Counts {
@@ -27,8 +33,8 @@ struct Counts {
   std::set<std::string> barriers;
 };
 
-// Starts afresh, with any fault cleared. Until the first call, the settings come from KEEL_SIM_CARD, KEEL_SIM_SEED
-// and CUDA_LAUNCH_BLOCKING.
+// Starts afresh, with any fault cleared. Until the first call, the settings come from the variables that
+// docs/gpu.md lists.
 void reset(const Settings& settings = {});
 const Settings& settings();
 Counts& counts();

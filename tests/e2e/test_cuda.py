@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from harness import GPT2, GRADIENT, LLAMA, assert_same_gradient, assert_same_run, assert_same_state
+from harness import GPT2, GRADIENT, LLAMA, Run, assert_same_gradient, assert_same_run, assert_same_state
 
 ON_CPU = {"run.device": "cpu"}
 SMALL = {"train.global_batch_size": 4, "data.val_fraction": 0.01, "model.init_std": 0.05}
@@ -37,6 +37,52 @@ def test_a_deterministic_run_resumes_bit_for_bit(simulated):
     broken = simulated.train("broken", settings)
     assert broken.events[0]["precision"] == "bf16"
     assert_same_state(broken, simulated.train("unbroken", settings))
+
+
+TP2_DP2 = {"parallel.tensor": 2, "train.global_batch_size": 8}
+
+
+@pytest.mark.parametrize("collectives", ["late", "early"])
+@pytest.mark.parametrize("distributed", [False, True])
+@pytest.mark.parametrize("sequence", [False, True])
+def test_four_ranks_give_one_cpu_ranks_run(simulated, sequence, distributed, collectives):
+    settings = (GPT2 if sequence == distributed else LLAMA) | SMALL | TP2_DP2 | {"train.precision": "fp32"}
+    spread = settings | {"parallel.sequence": sequence, "parallel.distributed_optimizer": distributed}
+    alone = settings | ON_CPU | {"parallel.tensor": 1}
+    how = {"ranks": 4, "environment": {"KEEL_SIM_COLLECTIVES": collectives, "KEEL_SIM_GPUS": "4"}}
+    assert_same_gradient(simulated.train("g", spread | GRADIENT, **how), simulated.train("g1", alone | GRADIENT))
+    assert_same_run(simulated.train("run", spread, **how), simulated.train("run1", alone))
+
+
+@pytest.mark.sanitize
+def test_four_ranks_with_one_key_head_agree_in_bf16(simulated):
+    settings = MODELS["llama-128"] | TP2_DP2 | {"train.precision": "bf16", "train.steps": 3, "model.num_layers": 1}
+    alone = simulated.train("run1", settings | ON_CPU | {"parallel.tensor": 1})
+    assert_same_run(simulated.train("run", settings, ranks=4), alone, 0.03)
+
+
+@pytest.mark.parametrize(("stream", "collectives"), [("compute", "late"), ("collective", "early")])
+def test_taking_out_the_waits_between_streams_gives_a_wrong_run(simulated, stream, collectives):
+    settings = GPT2 | SMALL | TP2_DP2 | GRADIENT | {"train.precision": "fp32"}
+    environment = {"KEEL_SIM_SKIP_WAITS": stream, "KEEL_SIM_COLLECTIVES": collectives}
+    simulated.start_ranks(simulated.training("wrong", settings), 4, environment)
+    wrong = Run(simulated.folder / "wrong")
+    wrong.wait_for_step(1)
+    simulated.end_processes()  # ranks that disagree may wait for each other
+    right = simulated.train("right", settings, ranks=4)
+    assert wrong.column("grad_norm") != pytest.approx(right.column("grad_norm"), rel=1e-2)
+
+
+def test_a_network_error_ends_every_rank_with_its_cause(simulated):
+    settings = GPT2 | SMALL | {"train.precision": "fp32"}
+    run = simulated.train("run", settings, ranks=2, code=1, environment={"KEEL_SIM_NETWORK_FAILS_AT": "30"})
+    assert "NCCL failed in the data group of rank 0: a network error" in run.stderr
+    assert run.events[-1]["event"] == "failure"
+
+
+def test_more_ranks_than_gpus_are_refused(simulated):
+    run = simulated.train("run", ranks=3, code=2, environment={"KEEL_SIM_GPUS": "2"})
+    assert "3 ranks but shows them 2 GPUs" in run.stderr
 
 
 def test_doctor_passes(simulated):

@@ -23,7 +23,7 @@ std::optional<std::string> why_no_gpu() {
   return std::nullopt;
 }
 
-std::unique_ptr<Backend> open(int /*host_threads*/) {
+std::unique_ptr<Backend> open(int /*host_threads*/, const ChooseGpu& /*choose*/) {
   throw RunError(
       "{}this build of Keel has no CUDA; build it with KEEL_CUDA=ON and nvcc 12 or later on the PATH, "
       "or set run.device=cpu",

@@ -29,6 +29,7 @@ class CudaBackend final : public Backend {
   }
 
   const DeviceInfo& info() const override { return info_; }
+  const Stream& stream() const { return stream_; }
 
   std::byte* allocate(int64_t bytes) override {
     void* data = nullptr;
@@ -107,9 +108,9 @@ int driver_version() {
   return version;
 }
 
-DeviceInfo describe_first_gpu(int host_threads) {
+DeviceInfo describe_gpu(int number, int host_threads) {
   cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, 0), "cudaGetDeviceProperties");
+  check(cudaGetDeviceProperties(&properties, number), "cudaGetDeviceProperties");
   return {.kind = DeviceKind::cuda,
           .name = properties.name,
           .reserve_bytes = kReserveBytes,
@@ -132,7 +133,7 @@ std::optional<std::string> why_no_gpu() {
   return std::nullopt;
 }
 
-std::unique_ptr<Backend> open(int host_threads) {
+std::unique_ptr<Backend> open(int host_threads, const ChooseGpu& choose) {
   if (const auto reason = why_no_gpu()) {
     throw RunError("there is no GPU to use: {}; check nvidia-smi and CUDA_VISIBLE_DEVICES, or set run.device=cpu",
                    *reason);
@@ -149,8 +150,11 @@ std::unique_ptr<Backend> open(int host_threads) {
     throw RunError("the NVIDIA driver does not start: {} ({}); check nvidia-smi, or set run.device=cpu",
                    cudaGetErrorString(result), cudaGetErrorName(result));
   }
-  check(cudaSetDevice(0), "cudaSetDevice");
-  return std::make_unique<CudaBackend>(describe_first_gpu(host_threads));
+  const int number = choose ? choose(count) : 0;
+  check(cudaSetDevice(number), "cudaSetDevice");
+  return std::make_unique<CudaBackend>(describe_gpu(number, host_threads));
 }
+
+const Stream& compute_stream(const Backend& backend) { return dynamic_cast<const CudaBackend&>(backend).stream(); }
 
 }  // namespace keel::cuda

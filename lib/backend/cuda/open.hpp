@@ -2,6 +2,7 @@
 
 // Three libraries define these: the CUDA backend, its simulated twin in the tests, and absent.cpp.
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -14,7 +15,10 @@ namespace keel::cuda {
 // A GPU that is present but unusable (an old driver, a build with no CUDA) counts as one: `open` then says why.
 std::optional<std::string> why_no_gpu();
 
-// Opens the first visible GPU, with its libraries loaded, or throws a RunError that names the remedy.
-std::unique_ptr<Backend> open(int host_threads);
+// Given the count of visible GPUs, returns the number of one.
+using ChooseGpu = std::function<int(int)>;
+
+// Opens a GPU, by default the first, with its libraries loaded; or throws a RunError that names the remedy.
+std::unique_ptr<Backend> open(int host_threads, const ChooseGpu& choose = nullptr);
 
 }  // namespace keel::cuda

@@ -44,9 +44,9 @@ int narrow(int64_t size, const char* what) {
   return static_cast<int>(size);
 }
 
-Stream::Stream(const DeviceInfo& device) : device_(device) {
+Stream::Stream(const DeviceInfo& device, Priority priority) : device_(device) {
   cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate");
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, static_cast<int>(priority)), "cudaStreamCreate");
   handle_.reset(stream);
 }
 
@@ -84,6 +84,10 @@ Event::Event() {
 }
 
 void Event::record(const Stream& stream) { check(cudaEventRecord(handle_.get(), stream.handle()), "cudaEventRecord"); }
+
+void Event::hold_back(const Stream& stream) const {
+  check(cudaStreamWaitEvent(stream.handle(), handle(), 0), "cudaStreamWaitEvent");
+}
 
 void Event::wait() const { check(cudaEventSynchronize(handle_.get()), "cudaEventSynchronize"); }
 

@@ -10,6 +10,10 @@
 
 #include "backend/device_info.hpp"
 
+namespace keel {
+class Backend;
+}
+
 namespace keel::cuda {
 
 // Throws a RunError unless `call` succeeded.
@@ -25,10 +29,13 @@ struct Grid {
   size_t shared_bytes = 0;
 };
 
+// When a multiprocessor comes free, waiting blocks of high priority get it first.
+enum class Priority { normal = 0, high = -1 };
+
 class Stream {
  public:
   // `device` must outlive the stream.
-  explicit Stream(const DeviceInfo& device);
+  explicit Stream(const DeviceInfo& device, Priority priority = Priority::normal);
 
   const DeviceInfo& device() const { return device_; }
   cudaStream_t handle() const { return handle_.get(); }
@@ -48,12 +55,19 @@ class Event {
  public:
   Event();
 
+  cudaEvent_t handle() const { return handle_.get(); }
+
   void record(const Stream& stream);
+  // Makes later work on `stream` wait as `wait` makes the host.
+  void hold_back(const Stream& stream) const;
   // Waits for the work that came before the last `record`, if there was one.
   void wait() const;
 
  private:
   std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> handle_{nullptr, cudaEventDestroy};
 };
+
+// Where a backend that `open` made queues its operations.
+const Stream& compute_stream(const Backend& backend);
 
 }  // namespace keel::cuda

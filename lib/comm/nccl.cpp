@@ -1,0 +1,149 @@
+// NCCL's calls may block, and so may any CUDA call behind a collective that hangs. Their deadline is the watchdog's,
+// which ends the process from a thread of its own and so needs no call to return.
+
+#include "comm/nccl.hpp"
+
+#include <condition_variable>
+#include <cstdlib>
+#include <cstring>
+
+#include "backend/cuda/stream.hpp"
+#include "comm/background.hpp"
+#include "comm/nccl_library.hpp"
+#include "core/activity.hpp"
+
+namespace keel {
+namespace {
+
+using comm::nccl;
+
+std::string describe(ncclResult_t result) {
+  const std::string detail = nccl().last_error(nullptr);
+  const bool shared = detail.find("Duplicate GPU") != std::string::npos;
+  return fmt::format("{}{}{}; {}", nccl().error_string(result), detail.empty() ? "" : ": ", detail,
+                     shared ? "start one rank for each GPU" : "NCCL_DEBUG=INFO says more");
+}
+
+ncclDataType_t type_of(DType dtype) {
+  KEEL_CHECK(dtype == DType::fp32 || dtype == DType::bf16 || dtype == DType::fp64);
+  return dtype == DType::fp32 ? ncclFloat32 : dtype == DType::bf16 ? ncclBfloat16 : ncclFloat64;
+}
+
+// The user's own settings win.
+void set_defaults(const World& world, bool deterministic) {
+  const auto prefer = [](const char* name, const std::string& value) { setenv(name, value.c_str(), 0); };
+  prefer("NCCL_RUNTIME_CONNECT", "0");        // buffers are taken now, before the arena, not in the first step
+  prefer("NCCL_LAUNCH_ORDER_IMPLICIT", "1");  // so that collectives of two groups can overlap without deadlock
+  if (deterministic) prefer("NCCL_ALGO", "Ring");
+  const std::vector<std::string>& hosts = world.hosts();
+  if (std::ranges::count(hosts, hosts.front()) == std::ssize(hosts)) {
+    prefer("NCCL_SOCKET_IFNAME", "=lo");
+  } else if (const char* name = std::getenv("KEEL_NETWORK_INTERFACE"); name != nullptr && *name != '\0') {
+    prefer("NCCL_SOCKET_IFNAME", fmt::format("={}", name));
+  }
+}
+
+// Each group has a stream of its own, so that a tensor group's small collectives never queue behind a gradient's.
+class NcclCommunicator final : public Communicator {
+ public:
+  NcclCommunicator(World& world, const cuda::Stream& compute, const Group& group)
+      : Communicator(group.rank, static_cast<int>(group.members.size())),
+        world_(world),
+        name_(group.name),
+        compute_(compute),
+        stream_(compute.device(), cuda::Priority::high) {
+    ncclUniqueId id{};
+    if (rank() == 0) check(nccl().unique_id(&id), "start");
+    const std::string shared = world.exchange({id.internal, rank() == 0 ? sizeof id : 0})[group.members.front()];
+    std::memcpy(&id, shared.data(), sizeof id);
+    check(nccl().join(&handle_, size(), id, rank()), "connect");
+    activity::note_progress();
+    watcher_ = comm::start_background_thread([this] { watch(); });
+  }
+
+  // After an orderly end no rank has anything under way, and after any other only an abort is sure to return.
+  ~NcclCommunicator() override {
+    {
+      const std::lock_guard lock(mutex_);
+      closing_ = true;
+    }
+    closed_.notify_one();
+    watcher_.join();
+    nccl().abort(handle_);
+  }
+
+ protected:
+  std::unique_ptr<Pending::Work> start(Collective collective, const Tensor& input, const Tensor& output) override {
+    inputs_ready_.record(compute_);
+    inputs_ready_.hold_back(stream_);
+    check(queue(collective, input, output), "queue a collective in");
+    return std::make_unique<Work>(compute_, stream_);
+  }
+
+ private:
+  class Work final : public Pending::Work {
+   public:
+    Work(const cuda::Stream& compute, const cuda::Stream& collectives) : compute_(&compute) {
+      done_.record(collectives);
+    }
+    // Whatever uses its tensors' memory next is on the compute stream. An error here stays with the device.
+    ~Work() override {
+      if (compute_ != nullptr) cudaStreamWaitEvent(compute_->handle(), done_.handle(), 0);
+    }
+    void wait() override { done_.hold_back(*std::exchange(compute_, nullptr)); }
+
+   private:
+    const cuda::Stream* compute_;
+    cuda::Event done_;
+  };
+
+  ncclResult_t queue(Collective collective, const Tensor& input, const Tensor& output) {
+    const ncclDataType_t type = type_of(input.dtype());
+    if (collective == Collective::all_gather) {
+      return nccl().all_gather(input.data(), output.data(), input.size(), type, handle_, stream_.handle());
+    }
+    const auto reduce = collective == Collective::reduce_scatter ? nccl().reduce_scatter : nccl().all_reduce;
+    return reduce(input.data(), output.data(), output.size(), type, collective == Collective::max ? ncclMax : ncclSum,
+                  handle_, stream_.handle());
+  }
+
+  void check(ncclResult_t result, const char* action) {
+    if (result == ncclSuccess) return;
+    world_.note_broken_collective();
+    throw RunError("NCCL cannot {} the {}: {}", action, name_, describe(result));
+  }
+
+  // A network error leaves NCCL's kernel waiting for ever, and the main thread with it.
+  void watch() {
+    std::unique_lock lock(mutex_);
+    while (!closed_.wait_for(lock, std::chrono::seconds(1), [&] { return closing_; })) {
+      ncclResult_t result = ncclSuccess;
+      nccl().async_error(handle_, &result);
+      if (result == ncclSuccess || result == ncclInProgress) continue;
+      return world_.abort(fmt::format("NCCL failed in the {}: {}", name_, describe(result)));
+    }
+  }
+
+  World& world_;
+  const std::string name_;
+  const cuda::Stream& compute_;
+  cuda::Stream stream_;
+  cuda::Event inputs_ready_;
+  ncclComm_t handle_ = nullptr;
+
+  std::mutex mutex_;
+  std::condition_variable closed_;
+  bool closing_ = false;
+  std::thread watcher_;
+};
+
+}  // namespace
+
+Connect connect_with_nccl(World& world, Backend& backend, bool deterministic) {
+  set_defaults(world, deterministic);
+  return [&world, &compute = cuda::compute_stream(backend)](const Group& group) -> std::unique_ptr<Communicator> {
+    return std::make_unique<NcclCommunicator>(world, compute, group);
+  };
+}
+
+}  // namespace keel

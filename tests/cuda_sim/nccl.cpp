@@ -1,0 +1,215 @@
+// NCCL between processes of one host, through shared memory. A collective is work on its stream like any other.
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <memory>
+#include <span>
+
+#include "comm/nccl_library.hpp"
+#include "core/dtype.hpp"
+#include "core/error.hpp"
+#include "cuda_sim/machine.hpp"
+
+namespace keel::sim {
+namespace {
+
+constexpr int kMostRanks = 8;
+constexpr size_t kMostBytes = size_t{128} << 20;
+
+enum class Kind { all_reduce, reduce_scatter, all_gather };
+
+struct Call {
+  Kind kind;
+  size_t count;
+  ncclDataType_t type;
+  ncclRedOp_t reduction;
+
+  bool operator==(const Call&) const = default;
+};
+
+// Only the pages that are written take memory.
+struct Table {
+  std::atomic<int64_t> arrivals;
+  int gpus[kMostRanks];
+  Call calls[kMostRanks];
+  alignas(double) std::byte inputs[kMostRanks][kMostBytes];
+};
+
+struct Member {
+  Table* table = nullptr;
+  int rank = 0;
+  int size = 0;
+  int64_t meetings = 0;
+  bool aborted = false;
+  std::atomic<bool> broken = false;
+
+  void meet() {
+    ++meetings;
+    ++table->arrivals;
+    while (table->arrivals < meetings * size) usleep(50);
+  }
+};
+
+}  // namespace
+}  // namespace keel::sim
+
+// Queued work may outlive the handle.
+struct ncclComm : std::shared_ptr<keel::sim::Member> {};
+
+namespace keel::sim {
+namespace {
+
+const char* last_error = "";
+std::function<void()> finish_previous = [] {};
+int64_t collectives_run = 0;
+
+size_t width_of(ncclDataType_t type) {
+  return type == ncclFloat64 ? 8 : type == ncclFloat32 ? 4 : type == ncclBfloat16 ? 2 : 0;
+}
+
+double combine(ncclRedOp_t reduction, double a, double b) { return reduction == ncclMax ? std::max(a, b) : a + b; }
+Bf16 combine(ncclRedOp_t reduction, Bf16 a, Bf16 b) {
+  return to_bf16(static_cast<float>(combine(reduction, to_float(a), to_float(b))));
+}
+
+// Rounded after each rank's term, as a ring does.
+template <class T>
+void reduce(const Member& member, const Call& call, void* output) {
+  const size_t first = call.kind == Kind::reduce_scatter ? member.rank * call.count : 0;
+  const auto term = [&](int rank, size_t i) {
+    return reinterpret_cast<const T*>(member.table->inputs[rank])[first + i];
+  };
+  for (size_t i = 0; i < call.count; ++i) {
+    T value = term(0, i);
+    for (int rank = 1; rank < member.size; ++rank)
+      value = static_cast<T>(combine(call.reduction, value, term(rank, i)));
+    static_cast<T*>(output)[i] = value;
+  }
+}
+
+void perform(Member& member, const Call& call, std::span<const std::byte> input, std::byte* output) {
+  if (member.aborted) return;
+  if (++collectives_run == settings().network_fails_at) {
+    member.broken = true;
+    for (;;) pause();
+  }
+  Table& table = *member.table;
+  table.calls[member.rank] = call;
+  std::ranges::copy(input, table.inputs[member.rank]);
+  member.meet();
+  if (std::count(table.calls, table.calls + member.size, call) != member.size) {
+    set_fault(cudaErrorLaunchFailure, "the ranks called different collectives, which would hang");
+  } else if (call.kind == Kind::all_gather) {
+    for (int rank = 0; rank < member.size; ++rank)
+      std::copy_n(table.inputs[rank], input.size(), output + rank * input.size());
+  } else {
+    (call.type == ncclFloat64   ? reduce<double>
+     : call.type == ncclFloat32 ? reduce<float>
+                                : reduce<Bf16>)(member, call, output);
+  }
+  member.meet();
+}
+
+ncclResult_t queue(const Call& call, const void* from, void* to, ncclComm_t handle, cudaStream_t stream) {
+  const std::shared_ptr<Member>& member = *handle;
+  const size_t part = call.count * width_of(call.type);
+  const std::span input(static_cast<const std::byte*>(from),
+                        part * (call.kind == Kind::reduce_scatter ? member->size : 1));
+  const std::span output(static_cast<std::byte*>(to), part * (call.kind == Kind::all_gather ? member->size : 1));
+  // Buffers may overlap only as the guide's in-place forms do.
+  const bool apart = input.data() + input.size() <= output.data() || output.data() + output.size() <= input.data();
+  const bool in_place = input.data() + (call.kind == Kind::reduce_scatter ? member->rank * part : 0) ==
+                        output.data() + (call.kind == Kind::all_gather ? member->rank * part : 0);
+  if (part == 0 || input.size() > kMostBytes || (call.reduction != ncclSum && call.reduction != ncclMax) ||
+      !(apart || in_place) || !memory::holds(from, input.size()) || !memory::holds(to, output.size())) {
+    return ncclInvalidArgument;
+  }
+
+  // Collectives keep the order of their calls across communicators, as with NCCL_LAUNCH_ORDER_IMPLICIT.
+  const auto work = [=, earlier = finish_previous] {
+    earlier();
+    perform(*member, call, input, output.data());
+  };
+  if (enqueue(stream, work) != cudaSuccess) return ncclUnhandledCudaError;
+  finish_previous = runner_to_end_of(stream);
+  if (settings().early_collectives) cudaStreamSynchronize(stream);
+  return ncclSuccess;
+}
+
+// The id is a path to the shared memory.
+ncclResult_t unique_id(ncclUniqueId* id) {
+  const int descriptor = memfd_create("simulated-nccl", 0);
+  if (descriptor < 0 || ftruncate(descriptor, sizeof(Table)) != 0) return ncclSystemError;
+  *id = {};
+  fmt::format_to(id->internal, "/proc/{}/fd/{}", getpid(), descriptor);
+  return ncclSuccess;
+}
+
+ncclResult_t join(ncclComm_t* handle, int size, ncclUniqueId id, int rank) {
+  if (rank < 0 || rank >= size || size > kMostRanks) return ncclInvalidArgument;
+  const int descriptor = open(id.internal, O_RDWR);
+  void* shared = mmap(nullptr, sizeof(Table), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+  close(descriptor);
+  if (shared == MAP_FAILED) return ncclSystemError;
+
+  auto member = std::make_shared<Member>();
+  member->table = static_cast<Table*>(shared);
+  member->rank = rank;
+  member->size = size;
+  int* gpus = member->table->gpus;
+  gpus[rank] = current_gpu();
+  member->meet();
+  // With one GPU each, the ranks are taken to have been shown different ones.
+  if (settings().gpus > 1 && std::count(gpus, gpus + size, gpus[rank]) > 1) {
+    last_error = "Duplicate GPU detected";
+    return ncclInvalidUsage;
+  }
+  *handle = new ncclComm{std::move(member)};
+  return ncclSuccess;
+}
+
+}  // namespace
+}  // namespace keel::sim
+
+const keel::comm::Nccl& keel::comm::nccl() {
+  using namespace sim;
+  static const Nccl table{
+      .error_string =
+          [](ncclResult_t result) {
+            return result == ncclRemoteError ? "a network error" : "the simulator refuses the call";
+          },
+      .last_error = [](ncclComm_t /*handle*/) { return last_error; },
+      .unique_id = unique_id,
+      .join = join,
+      .async_error =
+          [](ncclComm_t handle, ncclResult_t* result) {
+            *result = (*handle)->broken ? ncclRemoteError : ncclSuccess;
+            return ncclSuccess;
+          },
+      .abort =
+          [](ncclComm_t handle) {
+            (*handle)->aborted = true;
+            delete handle;
+            return ncclSuccess;
+          },
+      .all_reduce =
+          [](const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t reduction, ncclComm_t handle,
+             cudaStream_t stream) {
+            return queue({Kind::all_reduce, count, type, reduction}, from, to, handle, stream);
+          },
+      .reduce_scatter =
+          [](const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t reduction, ncclComm_t handle,
+             cudaStream_t stream) {
+            return queue({Kind::reduce_scatter, count, type, reduction}, from, to, handle, stream);
+          },
+      .all_gather =
+          [](const void* from, void* to, size_t count, ncclDataType_t type, ncclComm_t handle, cudaStream_t stream) {
+            return queue({Kind::all_gather, count, type, ncclSum}, from, to, handle, stream);
+          }};
+  return table;
+}
