@@ -81,6 +81,6 @@ if ((bytes >= most_bytes)); then
 fi
 
 glibc=$(objdump -T "$stage"/bin/keel "$stage"/lib/* | grep -o 'GLIBC_[0-9][0-9.]*' | sort -V | tail -n 1)
-grep -q '^CMAKE_CUDA_COMPILER:' build/CMakeCache.txt ||
+[[ $(objdump -h "$stage/bin/keel") == *.nv_fatbin* ]] ||
   warn "this build has no CUDA backend, so the bundle runs only on CPUs"
 say "$archive: $((bytes >> 20)) MiB, for glibc ${glibc#GLIBC_} or later. Unpack it there, and run $name/check.sh"

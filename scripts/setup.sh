@@ -132,7 +132,7 @@ set_up_cuda() {
     # The wheels lack the links by which nvcc and CMake know a toolkit.
     ln -s lib "$toolkit/lib64"
     ln -s libcudart.so.13 "$toolkit/lib/libcudart.so"
-    cp "$requirements" "$folder"
+    cp "$requirements" "$folder/requirements.txt"
   fi
   export CUDAToolkit_ROOT=$toolkit CUDA_HOME=$toolkit
 }
