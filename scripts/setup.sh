@@ -134,7 +134,7 @@ set_up_cuda() {
     ln -s libcudart.so.13 "$toolkit/lib/libcudart.so"
     cp "$requirements" "$folder/requirements.txt"
   fi
-  export CUDAToolkit_ROOT=$toolkit CUDA_HOME=$toolkit
+  export CUDAToolkit_ROOT=$toolkit CUDA_HOME=$toolkit NCCL_HOME=$folder/nvidia/nccl
 }
 
 # configure PRESET FOLDER [CMAKE_OPTION...]

@@ -24,8 +24,9 @@ expect_tests() {
 build test build "$@"
 expect_tests cuda_sim/ "THE CUDA SIMULATOR'S TESTS WERE NOT BUILT: they need a CUDA Toolkit; CI=true installs one"
 expect_tests comm/gloo_test.cpp "THE COLLECTIVES' TESTS WERE NOT BUILT: they need Gloo (libgloo-dev)"
+expect_tests cuda_sim/nccl.cpp "THE TESTS OF SEVERAL GPUS WERE NOT BUILT: they need nccl.h (set NCCL_HOME)"
 ctest --preset test --parallel "$(nproc)"
-KEEL_BUILD_DIR=build python -m pytest tests/e2e
+KEEL_BUILD_DIR=build python -m pytest tests/e2e --numprocesses=auto --maxprocesses=4
 
 build sanitize build/sanitize "$@"
 ctest --preset sanitize --parallel "$(nproc)"

@@ -3,6 +3,7 @@
 #include "checkpoint/stored.hpp"
 #include "commands.hpp"
 #include "core/host.hpp"
+#include "core/log.hpp"
 #include "train/devices.hpp"
 #include "train/gpus.hpp"
 #include "train/layout.hpp"
@@ -10,10 +11,14 @@
 namespace keel::app {
 namespace {
 
-// On a CPU, as if all ranks were to share this host's cores.
+// On a CPU, as if hosts like this one were to take a rank for each core at most.
 DeviceInfo device_here(const RunSettings& run, int ranks) {
-  const auto threads = static_cast<int>(run.threads.value_or(std::max(host::usable_cores() / ranks, 1)));
-  return open_backend(run.device, threads, {})->info();
+  const int sharing = std::min(ranks, host::usable_cores());
+  const auto threads = static_cast<int>(run.threads.value_or(host::usable_cores() / sharing));
+  DeviceInfo device = open_backend(run.device, threads, {})->info();
+  if (device.kind == DeviceKind::cpu) device.free_bytes /= sharing;
+  if (device.kind == DeviceKind::cpu && !run.device) log::info("to plan for a GPU, add --gpu h100-80gb or the like");
+  return device;
 }
 
 }  // namespace

@@ -74,6 +74,11 @@ Type<double> positive() {
   return real("a number above 0", [](double value) { return value > 0; });
 }
 
+// Kernels add it in fp32, where a much smaller one would leave 0 / 0.
+Type<double> denominator() {
+  return real("a number from 1e-20", [](double value) { return value >= 1e-20; });
+}
+
 Type<double> not_negative() {
   return real("a number from 0", [](double value) { return value >= 0; });
 }

@@ -33,6 +33,7 @@ Type<int64_t> count(int64_t least, int64_t most);
 Type<int64_t> byte_size();
 Type<double> duration();
 Type<double> positive();
+Type<double> denominator();
 Type<double> not_negative();
 Type<double> fraction();
 Type<std::array<double, 2>> two_fractions();

@@ -122,6 +122,10 @@ void Planner::judge(const Plan& plan) const {
   if (const auto reason = why_not_exportable(settings_.model.architecture); reason && rank_ == 0) {
     log::warn("keel export will refuse this model: {}", *reason);
   }
+  if (plan.fits() && plan.needed() > device_.free_bytes && rank_ == 0) {
+    log::warn("train.memory_limit admits {}, but only {} is free", format_bytes(plan.needed()),
+              format_bytes(device_.free_bytes));
+  }
   if (plan.fits()) return;
   const Plan smaller = largest_that_fits();
   const std::string remedy = smaller.fits()

@@ -1,6 +1,7 @@
 #include "train/run.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "checkpoint/checkpoint_folder.hpp"
 #include "core/activity.hpp"
@@ -39,6 +40,10 @@ void warn_of_split_tensor_groups(const std::vector<std::string>& hosts, const La
 }  // namespace
 
 int Run::execute() {
+  const Path logs = Path(settings_.run.dir) / "logs";
+  create_folder(logs);
+  log::attach_file(logs / fmt::format("rank-{}.log", world_.launch().rank));
+
   const Start start = Start::find(recipe_, world_);
   position_ = start.position(settings_);
   last_step_ = std::min(settings_.train.steps, settings_.run.stop_at_step.value_or(settings_.train.steps));
@@ -56,8 +61,8 @@ int Run::execute() {
   device_.emplace(*backend_, plan_.arena.high_water);
   trainer_.emplace(*device_, *mesh_, settings_, plan_.choices);
   start.load_into(*trainer_, settings_);
-  world_.exchange("");  // a launch that fails before this point leaves the folder as it was
-  open_folder(start);
+  world_.exchange("");  // a launch that fails before this point changes no record of the run
+  if (leads()) open_records(start);
 
   const int exit_code = loop();
   trainer_->finish();
@@ -106,12 +111,8 @@ void Run::open_data() {
             samples / static_cast<double>(dataset_.samples_per_epoch));
 }
 
-void Run::open_folder(const Start& start) {
+void Run::open_records(const Start& start) {
   const Path dir = settings_.run.dir;
-  create_folder(dir / "logs");
-  log::attach_file(dir / "logs" / fmt::format("rank-{}.log", world_.launch().rank));
-  if (!leads()) return;
-
   CheckpointFolder(dir).remove_partials();
   write_file_atomically(dir / "recipe.yaml", recipe_.yaml);
   log_.emplace(dir, start.kind == Start::Kind::resume ? position_.step : 0);
@@ -160,7 +161,7 @@ int Run::loop() {
       log_->add(metrics);
       progress.show(metrics);
     }
-    watch_for_divergence(result);
+    watch_for_divergence(metrics);
 
     const int signal = position_.step == last_step_ ? 0 : result.requests.stop_signal;
     const bool ending = position_.step == last_step_ || signal != 0;
@@ -198,19 +199,21 @@ StepMetrics Run::metrics_of(const StepResult& result, double seconds) const {
   return metrics;
 }
 
-void Run::watch_for_divergence(const StepResult& result) {
-  skipped_in_a_row_ = result.skipped ? skipped_in_a_row_ + 1 : 0;
-  if (!result.skipped) return;
-  add_event("skip", JsonObject().add("loss", result.loss).add("grad_norm", result.grad_norm));
-  if (leads()) log::warn("skipped step {}: loss {}, gradient norm {}", position_.step, result.loss, result.grad_norm);
+void Run::watch_for_divergence(const StepMetrics& metrics) {
+  activity::set_phase(activity::Phase::update);
+  skipped_in_a_row_ = metrics.skipped ? skipped_in_a_row_ + 1 : 0;
+  if (metrics.skipped) {
+    add_event("skip", JsonObject().add("loss", metrics.loss).add("grad_norm", metrics.grad_norm));
+    if (leads()) log::warn("skipped step {}: loss {}, gradient norm {}", metrics.step, metrics.loss, metrics.grad_norm);
+  }
 
-  const bool ends_unhealed = position_.step == last_step_ && (skipped_in_a_row_ > 1 || position_.updates == 0);
-  if (skipped_in_a_row_ < kMostSkippedInARow && !ends_unhealed) return;
+  const bool ends_unhealed = metrics.step == last_step_ && (skipped_in_a_row_ > 1 || position_.updates == 0);
+  const bool lasting = skipped_in_a_row_ >= kMostSkippedInARow || ends_unhealed;
+  if (!lasting && (!metrics.validation || std::isfinite(metrics.validation->loss))) return;
   world_.exchange("");  // rank 0 has written this step's line
-  throw DivergedError(
-      "the run has diverged: no loss and gradient have been finite since step {}; lower optimizer.lr or lengthen "
-      "optimizer.warmup_steps",
-      position_.step - skipped_in_a_row_ + 1);
+  throw DivergedError("the run has diverged: {}; lower optimizer.lr or lengthen optimizer.warmup_steps",
+                      lasting ? fmt::format("from step {} on, no step was finite", metrics.step - skipped_in_a_row_ + 1)
+                              : "the validation loss is not finite");
 }
 
 void Run::save() {

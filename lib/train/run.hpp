@@ -32,10 +32,10 @@ class Run {
   void open_device();
   void make_plan(const Start& start);
   void open_data();
-  void open_folder(const Start& start);
+  void open_records(const Start& start);
   int loop();
 
-  void watch_for_divergence(const StepResult& result);
+  void watch_for_divergence(const StepMetrics& metrics);
   StepMetrics metrics_of(const StepResult& result, double seconds) const;
   void save();
   void add_event(std::string_view event, const JsonObject& details = {});

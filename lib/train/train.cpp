@@ -26,7 +26,6 @@ int train(const Recipe& recipe) {
   const Launch launch = detect_launch();
   if (launch.rank > 0) log::quieten();
   const Layout layout = layout_for(recipe.settings, launch.size);
-  signals::catch_stop_requests();
 
   // The watchdog reaches the run only while there is one; the run's collectives need the world to their end.
   std::atomic<Run*> current = nullptr;
@@ -39,6 +38,7 @@ int train(const Recipe& recipe) {
                .agreement = agreement_on(recipe),
                .timeout_seconds = settings.stall_timeout,
                .on_failure = on_failure});
+  signals::catch_stop_requests();  // not before: a wait for a missing rank has nothing to save
   Run run(recipe, world, layout);
   current = &run;
   try {

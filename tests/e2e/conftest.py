@@ -1,6 +1,7 @@
 """The end-to-end tests run the built executable as a user would, and judge it by PyTorch and transformers."""
 
 import pytest
+
 from harness import KEEL, SIMULATED_KEEL, Workspace
 
 

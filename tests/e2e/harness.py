@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import yaml
 from safetensors.numpy import load_file
 
@@ -40,6 +41,12 @@ def words(settings):
 
 def json_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def require_collectives(device="cpu"):
+    source, library = ("comm/nccl.cpp", "NCCL") if device == "cuda" else ("comm/gloo.cpp", "Gloo")
+    if f"/lib/{source}" not in (BUILD / "compile_commands.json").read_text():
+        pytest.skip(f"several ranks are NOT tested: this build has no {library}")
 
 
 def wait_until(condition):
@@ -115,6 +122,9 @@ class Workspace:
         return process
 
     def start_ranks(self, arguments, ranks, environment=None):
+        if ranks > 1:
+            require_collectives(self.settings.get("run.device"))
+
         def variables(rank):
             place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
             return {name: str(value) for name, value in place.items() if ranks > 1} | (environment or {})

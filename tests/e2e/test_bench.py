@@ -19,6 +19,7 @@ from benchmark.job import OUT_OF_MEMORY, plan_job
 from benchmark.timing import Launch, Limits
 from benchmark.torch_model import Gpt
 from benchmark.torch_train import Trainer
+from harness import require_collectives
 
 ROOT = Path(__file__).resolve().parents[2]
 KEEL = ROOT / os.environ.get("KEEL_BUILD_DIR", "build") / "bin/keel"
@@ -136,6 +137,7 @@ def test_the_table_has_both_contestants_and_their_ratio():
 
 
 def test_ranks_are_set_against_independent_runs():
+    require_collectives()
     results = json.loads(bench("--ranks=2", "--json"))["results"]
     assert [result["name"] for result in results] == ["Keel", "PyTorch DDP"]
     for result in results:

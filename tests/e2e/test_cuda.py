@@ -3,6 +3,7 @@
 import json
 
 import pytest
+
 from harness import GPT2, GRADIENT, LLAMA, Run, assert_same_gradient, assert_same_run, assert_same_state
 
 ON_CPU = {"run.device": "cpu"}

@@ -9,13 +9,19 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import GPT2, ROOT, Run, assert_same_run, finish
+
+from harness import GPT2, ROOT, Run, assert_same_run, finish, require_collectives
 
 SETTINGS = GPT2 | {"parallel.tensor": 2, "run.threads": "auto"}
 LOOPBACK_ONLY = {"OMPI_MCA_oob_tcp_if_include": "lo", "PMIX_MCA_ptl_tcp_if_include": "lo"}
 ENVIRONMENT = LOOPBACK_ONLY | {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 ENDLESS = {"train.steps": 10**6}
 TOOLS = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+
+@pytest.fixture(autouse=True)
+def collectives():
+    require_collectives()
 
 
 def program(*names):
@@ -27,7 +33,13 @@ def program(*names):
 
 def launcher(name, ranks):
     if name == "torchrun":
-        return [program("torchrun"), "--no-python", "--master-addr=127.0.0.1", "--standalone", f"--nproc-per-node={ranks}"]
+        return [
+            program("torchrun"),
+            "--no-python",
+            "--master-addr=127.0.0.1",
+            "--standalone",
+            f"--nproc-per-node={ranks}",
+        ]
     if name == "mpich":
         return [program("mpirun.mpich", "mpiexec.hydra"), "-hosts", "127.0.0.1", "-n", ranks]
     return [program("mpirun.openmpi", "prterun", "orterun"), "--oversubscribe", "-n", ranks]

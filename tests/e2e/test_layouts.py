@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+
 from harness import GPT2, GRADIENT, LLAMA, assert_same_gradient, assert_same_run
 
 VALIDATED = {"data.val_fraction": 0.03}  # 24 samples, which do not fill every rank's last micro-batch

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+
 from harness import ROOT
 
 SHIPPED = {

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
 from harness import GPT2, LLAMA, Run, assert_same_run, assert_same_state, finish, json_lines
 
 TP2 = {"parallel.tensor": 2}

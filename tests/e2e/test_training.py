@@ -9,8 +9,9 @@ import subprocess
 
 import numpy as np
 import pytest
-from harness import GPT2, GRADIENT, LLAMA, ROOT, Run, assert_same_gradient, assert_same_run, assert_same_state, finish
 from safetensors.numpy import load_file, save_file
+
+from harness import GPT2, GRADIENT, LLAMA, ROOT, Run, assert_same_gradient, assert_same_run, assert_same_state, finish
 
 
 @pytest.mark.sanitize
@@ -84,11 +85,17 @@ def test_a_lasting_nan_ends_the_run_and_spares_its_checkpoint(keel):
     keel.train("run", {"train.steps": 40, "run.stop_at_step": 2})
     settings = {"train.steps": 40, "optimizer.lr": 1e30, "run.allow_changes": ["optimizer.lr"], "checkpoint.every": 2}
     run = keel.train("run", settings, code=4)
-    assert "finite since step 4" in run.stderr
+    assert "from step 4 on, no step was finite" in run.stderr
     assert run.column("skipped") == [False] * 3 + [True] * 10
     assert run.metrics[-1]["loss"] is None
     assert [path.name for path in run.checkpoints] == ["step-00000002"]
     assert run.events[-1]["exit_code"] == 4
+
+
+def test_a_last_update_that_spoils_the_weights_is_no_success(keel):
+    run = keel.train("run", {"train.steps": 1, "optimizer.lr": 1e30, "data.val_fraction": 0.1}, code=4)
+    assert "validation loss is not finite" in run.stderr
+    assert run.checkpoints == []
 
 
 def test_an_id_outside_the_vocabulary_is_named(keel):

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import ROOT, VOCABULARY
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, LlamaConfig
+
+from harness import ROOT, VOCABULARY
 
 torch.set_num_threads(1)
 
@@ -52,7 +53,9 @@ def load(folder):
 
 
 def samples(tokens, first, count, length):
-    return torch.tensor(np.stack([tokens[i * length : (i + 1) * length + 1] for i in range(first, first + count)])).long()
+    return torch.tensor(
+        np.stack([tokens[i * length : (i + 1) * length + 1] for i in range(first, first + count)])
+    ).long()
 
 
 def loss_of(model, batch):
@@ -126,7 +129,9 @@ def test_an_export_is_the_model_that_keel_made(keel, settings):
     assert run.column("val_loss") == pytest.approx([loss.item()], rel=1e-6)
 
 
-@pytest.mark.parametrize(("flag", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16), ("fp16", torch.float16)])
+@pytest.mark.parametrize(
+    ("flag", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16), ("fp16", torch.float16)]
+)
 def test_weights_pass_through_rounded_as_pytorch_rounds(keel, flag, dtype):
     model = random_model(CONFIGS["gpt2"])
     model.save_pretrained(keel.folder / "start")
@@ -159,10 +164,14 @@ def test_logged_logits_are_each_heads_largest_of_that_step(keel):
 
 def test_the_real_gpt2_gives_transformers_loss(keel, record_property):
     try:
-        folder = snapshot_download("openai-community/gpt2", allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
+        folder = snapshot_download(
+            "openai-community/gpt2", allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"
+        )
     except Exception as error:
         pytest.skip(f"the real GPT-2 is NOT tested: the hub cannot be reached ({error})")
-    tokens = np.array(AutoTokenizer.from_pretrained(folder)((ROOT / "docs" / "recipes.md").read_text()[:2000]).input_ids)
+    tokens = np.array(
+        AutoTokenizer.from_pretrained(folder)((ROOT / "docs" / "recipes.md").read_text()[:2000]).input_ids
+    )
     tokens.astype(np.uint16).tofile(keel.folder / "tokens.bin")
     settings = {"model.from": folder, "data.shuffle": False, "data.seq_length": 100, "train.global_batch_size": 2}
     run = keel.train("run", FROM_MODEL | settings | {"train.steps": 1, "checkpoint.every": "never"})

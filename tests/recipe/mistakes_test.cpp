@@ -51,7 +51,7 @@ TEST_F(Mistakes, InOverridesEachGiveOneLine) {
       {{"train.precision=fp16"}, "fp32 or bf16"},
       {{"optimizer.lr="}, "it is null"},
       {{"optimizer.lr=nan"}, "a number from 0"},
-      {{"optimizer.eps=0"}, "above 0"},
+      {{"optimizer.eps=0"}, "from 1e-20"},
       {{"optimizer.betas=[0.9"}, "not valid YAML"},
       {{"optimizer.betas=[0.9]"}, "it is a list of 1"},
       {{"optimizer.betas=[0.9,1]"}, "'optimizer.betas[1]' must be"},
