@@ -1,5 +1,8 @@
 // Attention's forward pass on tensor cores, after Dao, "FlashAttention-2". A block has 128 queries of one head, 32 to
 // a warp, and walks over the keys that they see. The next tiles of K and V are copied while it works on these.
+//
+// Tensor cores round their sums toward zero. Over thousands of keys that would shrink the output by more than delta can
+// bear, so they sum only one tile at a time, and plain arithmetic adds up the tiles.
 
 #include "backend/cuda/kernels/tensor_core.cuh"
 
@@ -24,11 +27,12 @@ struct Tiles {
 struct Softmax {
   Floats<2> largest_dot{{-INFINITY, -INFINITY}};
   Floats<2> total{};    // this lane's share of the sum of the weights
-  Floats<4> rounded{};  // the sum of the rounded weights, as mma leaves it: entries 0 and 2
+  Floats<2> rounded{};  // the sum of the rounded weights
 
-  // Turns `dots` into weights, and rescales all that was summed so far to the new maximum.
-  template <int kKeyBlocks, int kOutBlocks>
-  KEEL_DEVICE void absorb(const AttentionShape& shape, Sums (&dots)[kKeyBlocks], Sums (&out)[kOutBlocks]) {
+  // Turns `dots` into `weights`, and rescales all that was summed so far to the new maximum.
+  template <class T, int kKeyBlocks, int kOutBlocks>
+  KEEL_DEVICE void absorb(const AttentionShape& shape, Sums (&dots)[kKeyBlocks], Fragment<T> (&weights)[kKeyBlocks],
+                          Sums (&out)[kOutBlocks]) {
     Floats<2> largest = largest_dot;
 #pragma unroll
     for (int n = 0; n < kKeyBlocks; ++n) {
@@ -44,9 +48,25 @@ struct Softmax {
       base[half] = shape.logit(largest[half]);
       rescale[half] = shape.weight(largest_dot[half], base[half]);
       total[half] *= rescale[half];
-      rounded[2 * half] *= rescale[half];
     }
     largest_dot = largest;
+
+    // A product with ones sums the weights just as the product with V does, for one instruction.
+    const uint32_t ones[2] = {Half<T>::kPairOfOnes, Half<T>::kPairOfOnes};
+    Floats<4> tile_rounded{};
+#pragma unroll
+    for (int n = 0; n < kKeyBlocks; ++n) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        dots[n][i] = shape.weight(dots[n][i], base[half_of(i)]);
+        total[half_of(i)] += dots[n][i];
+      }
+      weights[n] = pack<T>(dots[n]);
+      ptx::mma(T{}, tile_rounded.value, weights[n].word, ones);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) rounded[half] = rounded[half] * rescale[half] + tile_rounded[2 * half];
+
     // Far into a sequence, a tile seldom brings a new maximum.
     if (rescale[0] != 1 || rescale[1] != 1) {
 #pragma unroll
@@ -55,23 +75,26 @@ struct Softmax {
         for (int i = 0; i < 8; ++i) out[n][i] *= rescale[half_of(i)];
       }
     }
-#pragma unroll
-    for (int n = 0; n < kKeyBlocks; ++n) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        dots[n][i] = shape.weight(dots[n][i], base[half_of(i)]);
-        total[half_of(i)] += dots[n][i];
-      }
-    }
-  }
-
-  // A product with ones sums the weights just as the product with V does, for one instruction.
-  template <class T>
-  KEEL_DEVICE void add_rounded(const Fragment<T>& weights) {
-    const uint32_t ones[2] = {Half<T>::kPairOfOnes, Half<T>::kPairOfOnes};
-    ptx::mma(T{}, rounded.value, weights.word, ones);
   }
 };
+
+// out += weights x values.
+template <class T, int kKeyBlocks, int kOutBlocks>
+KEEL_DEVICE void add_tile(Sums (&out)[kRowBlocks][kOutBlocks], const Fragment<T> (&weights)[kRowBlocks][kKeyBlocks],
+                          const Tile<T, kKeyBlocks * kBlock, kOutBlocks * kBlock>& values) {
+#pragma unroll
+  for (int n = 0; n < kOutBlocks; ++n) {
+    Sums sums[kRowBlocks] = {};
+#pragma unroll
+    for (int k = 0; k < kKeyBlocks; ++k) {
+      const Fragment<T> factor = load_fragment<Side::right, false>(values, k * kBlock, n * kBlock);
+#pragma unroll
+      for (int m = 0; m < kRowBlocks; ++m) add_product(sums[m], weights[m][k], factor);
+    }
+#pragma unroll
+    for (int m = 0; m < kRowBlocks; ++m) out[m][n] += sums[m];
+  }
+}
 
 template <class T>
 KEEL_DEVICE void zero_dropped(Fragment<T>& weights, uint32_t kept) {
@@ -86,7 +109,7 @@ template <class T, int kOutBlocks>
 KEEL_DEVICE float finish(const AttentionArguments<T>& attention, Head head, int first, const Softmax& softmax,
                          const Sums (&out)[kOutBlocks]) {
   const float keep_scale = attention.dropout.keep_scale;
-  write_rows(out, {{keep_scale / softmax.rounded[0], keep_scale / softmax.rounded[2]}},
+  write_rows(out, {{keep_scale / softmax.rounded[0], keep_scale / softmax.rounded[1]}},
              attention.queries(attention.out, head, kOutBlocks * kBlock), first,
              [&](T* row, int col, const Floats<4>& values) { store_output(attention, row, col, values); });
 
@@ -119,7 +142,9 @@ __global__ void __launch_bounds__(kThreads, 2) flash_forward_kernel(AttentionArg
   start_copy<kThreads>(tiles.v[0], values, 0);
   Softmax softmax[kRowBlocks];
   Sums out[kRowBlocks][kSize / kBlock] = {};
-  for (int key = 0; key < block_keys; key += kKeys) {
+  // Every query sees key 0. A way round the loop, or round a tile that a warp does not see, would spill registers.
+  int key = 0;
+  do {
     const int slot = key / kKeys % 2;
     ptx::wait_for_copies();
     __syncthreads();  // these tiles are in, and no warp still reads the others
@@ -127,7 +152,6 @@ __global__ void __launch_bounds__(kThreads, 2) flash_forward_kernel(AttentionArg
       start_copy<kThreads>(tiles.k[slot ^ 1], keys, key + kKeys);
       start_copy<kThreads>(tiles.v[slot ^ 1], values, key + kKeys);
     }
-    if (key >= warp_query + kWarpQueries) continue;
 
     // A byte for each block. They are drawn before the scores take up the registers.
     uint32_t kept[kRowBlocks] = {};
@@ -141,20 +165,16 @@ __global__ void __launch_bounds__(kThreads, 2) flash_forward_kernel(AttentionArg
     Sums scores[kRowBlocks][kKeys / kBlock] = {};
     add_dots(scores, tiles.q, warp_index() * kWarpQueries, tiles.k[slot]);
     apply_mask<Rows::queries>(attention, scores, warp_query, key);
+    Fragment<T> weights[kRowBlocks][kKeys / kBlock];
 #pragma unroll
-    for (int m = 0; m < kRowBlocks; ++m) softmax[m].absorb(attention, scores[m], out[m]);
+    for (int m = 0; m < kRowBlocks; ++m) {
+      softmax[m].absorb(attention, scores[m], weights[m], out[m]);
 #pragma unroll
-    for (int n = 0; n < kKeys / kBlock; ++n) {
-      Fragment<T> weights[kRowBlocks];
-#pragma unroll
-      for (int m = 0; m < kRowBlocks; ++m) {
-        weights[m] = pack<T>(scores[m][n]);
-        softmax[m].add_rounded(weights[m]);
-        if constexpr (kDropout) zero_dropped(weights[m], kept[m] >> 8 * n);
-      }
-      add_weighted_rows(out, weights, tiles.v[slot], n * kBlock);
+      for (int n = 0; kDropout && n < kKeys / kBlock; ++n) zero_dropped(weights[m][n], kept[m] >> 8 * n);
     }
-  }
+    add_tile(out, weights, tiles.v[slot]);
+    key += kKeys;
+  } while (key < block_keys);
 
   float largest_dot = -INFINITY;
 #pragma unroll
