@@ -156,9 +156,9 @@ __global__ void __launch_bounds__(ByKeys<T, kSize>::kThreads, 1)
                                             scores[m][n], d_scores[m][n]);
         weights[n][m] = pack<T>(scores[m][n]);
         d_weights[n][m] = pack<T>(d_scores[m][n]);
+        // Even if dQ is left to the other kernel: a branch here would keep products from overlapping exponentials.
 #pragma unroll
         for (int i = 0; i < 8; i += 2) {
-          if (!adds_d_q) continue;
           store(&tiles.d_scores.cell[row + row_of(i)][n * kBlock + col_of(i)],
                 Packed<T, 2>{{d_weights[n][m].word[i / 2]}});
         }
