@@ -37,6 +37,36 @@ struct Product {
   const uint32_t* b;
 };
 
+constexpr int kTerms = 9;
+
+// Adds each column into its first term, much as an A100 adds eight products to a sum: all are cut to 25 bits below the
+// largest, and the total to 24. The bias toward zero grows with a sum's length, and can swamp attention's dQ.
+KEEL_UNCHECKED void add_toward_zero(float (&terms)[kTerms][8]) {
+  using Floats = float __attribute__((vector_size(16)));
+  using Ints = int32_t __attribute__((vector_size(16)));
+  constexpr int32_t kExponent = 0x7F800000;
+  for (int col = 0; col < 8; col += 4) {
+    Floats values[kTerms];
+    Floats power = Floats{} + 0x1p-100F;
+    Floats rounded{};
+    for (int i = 0; i < kTerms; ++i) {
+      values[i] = Floats{terms[i][col], terms[i][col + 1], terms[i][col + 2], terms[i][col + 3]};
+      const auto own = reinterpret_cast<Floats>(reinterpret_cast<Ints>(values[i]) & kExponent);
+      power = own > power ? own : power;
+      rounded += values[i];
+    }
+    const Floats scale = 0x1p24F / power;
+    Ints total{};
+    for (const Floats value : values) total += __builtin_convertvector(value * scale, Ints);
+    const Floats nearest = __builtin_convertvector(total, Floats);
+    const Ints excess = __builtin_convertvector(nearest, Ints) - total;
+    const Ints too_far = total < 0 ? excess < 0 : excess > 0;  // -1 where true, which steps the bits toward zero
+    const Floats cut = reinterpret_cast<Floats>(reinterpret_cast<Ints>(nearest) + too_far) / scale;
+    const Floats result = (reinterpret_cast<Ints>(rounded) & kExponent) == kExponent ? rounded : cut;
+    for (int i = 0; i < 4; ++i) terms[0][col + i] = result[i];
+  }
+}
+
 KEEL_UNCHECKED void multiply(const Operands& operands) {
   need_sm80();
   ++counts().tensor_core_products;
@@ -61,14 +91,18 @@ KEEL_UNCHECKED void multiply(const Operands& operands) {
     }
   }
   for (int row = 0; row < 16; ++row) {
-    float sums[8] = {};
-#pragma GCC unroll 1
-    for (int depth = 0; depth < 16; ++depth) {
-      for (int col = 0; col < 8; ++col) sums[col] += a[row][depth].value * b[depth][col].value;
+    const auto d = [&](int col) KEEL_UNCHECKED {
+      return &static_cast<Product*>(lanes[row % 8 * 4 + col / 2])->d[row / 8 * 2 + col % 2];
+    };
+    float terms[kTerms][8];
+    for (int col = 0; col < 8; ++col) terms[0][col] = *d(col);
+    for (int first = 0; first < 16; first += kTerms - 1) {
+      for (int i = 1; i < kTerms; ++i) {
+        for (int col = 0; col < 8; ++col) terms[i][col] = a[row][first + i - 1].value * b[first + i - 1][col].value;
+      }
+      add_toward_zero(terms);
     }
-    for (int col = 0; col < 8; ++col) {
-      static_cast<Product*>(lanes[row % 8 * 4 + col / 2])->d[row / 8 * 2 + col % 2] += sums[col];
-    }
+    for (int col = 0; col < 8; ++col) *d(col) = terms[0][col];
   }
 }
 

@@ -2,7 +2,9 @@
 
 import itertools
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from harness import GPT2, GRADIENT, LLAMA, assert_same_gradient, assert_same_run
 
@@ -33,6 +35,26 @@ def test_bf16_agrees_to_its_rounding(keel, ranks, tensor):
     spread = settings | {"parallel.tensor": tensor}
     assert_same_gradient(keel.train("g", spread | GRADIENT, ranks), keel.train("g1", settings | GRADIENT), 0.03)
     assert_same_run(keel.train("run", spread, ranks), keel.train("run1", settings), 0.03)
+
+
+def test_a_nan_on_one_rank_makes_all_skip_that_step_alone(keel):
+    keel.tokens[keel.tokens == 0] = 1
+    keel.tokens[24 * 12 + 24 * 7 + 1] = 0  # once, in the second step, for the second rank
+    keel.tokens[2 * 24 * 12] = keel.tokens[24 * 12]  # so that the second batch can be cut out cleanly
+    keel.tokens.tofile(keel.folder / "tokens.bin")
+    settings = {"model.family": "llama", "data.shuffle": False}
+    file = keel.train("start", settings | {"train.steps": 1}).checkpoints[-1] / "rank-00000.safetensors"
+    state = load_file(file)
+    state["embedding.tokens"][0] = float("nan")
+    save_file(state, file)
+
+    settings |= {"model.from": "start", "optimizer.schedule": "constant"}
+    run = keel.train("run", settings | {"train.steps": 4}, ranks=2)
+    assert run.column("skipped") == [False, True, False, False]
+    # The skipped step left no trace: the run equals one whose data never had that batch.
+    np.delete(keel.tokens, np.s_[24 * 12 + 1 : 2 * 24 * 12 + 1]).tofile(keel.folder / "tokens.bin")
+    without = keel.train("without", settings | {"train.steps": 3})
+    assert run.column("loss")[3] == pytest.approx(without.column("loss")[2], rel=1e-6)
 
 
 def test_ranks_with_no_validation_samples_take_part(keel):

@@ -70,7 +70,7 @@ op::AttentionInputs make_inputs(Probe& probe, const Problem& problem) {
 
 op::AttentionOutputs run_forward(Probe& probe, const op::AttentionInputs& in, double tolerance) {
   const int64_t cols = in.heads * in.value_size();
-  const op::AttentionOutputs result{
+  op::AttentionOutputs result{
       .out = probe.unwritten(probe.dtype(), in.q.rows(), cols),
       .remainder = probe.dtype() == DType::fp32 ? Tensor() : probe.unwritten(DType::byte, in.q.rows(), cols),
       .log_sum_exp = probe.unwritten(DType::fp32, in.samples * in.heads, in.query_length())};
@@ -159,6 +159,12 @@ void add_attention_cases(std::vector<Case>& cases) {
           {.queries = 512, .dropout = dropout, .inputs = inputs, .bf16_tolerance = 0.02, .fp32_tolerance = 1e-3});
     }
   }
+  // Tensor cores round toward zero, so one running sum over many keys would shrink the output, and spoil delta too.
+  add("accuracy_offset_after_many_keys", {.queries = 16,
+                                          .earlier_keys = 8176,
+                                          .inputs = hard_inputs[2].second,
+                                          .bf16_tolerance = 0.02,
+                                          .fp32_tolerance = 1e-3});
 }
 
 }  // namespace keel::check
