@@ -10,6 +10,11 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
+# Most of a file's compile time is the standard headers', so files are compiled, and linted, several at a time. Names
+# in unnamed namespaces must therefore be unique within a target.
+option(CMAKE_UNITY_BUILD "Compile each target's files in batches" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
+
 find_program(KEEL_CCACHE ccache)
 if(KEEL_CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${KEEL_CCACHE})
@@ -18,8 +23,8 @@ endif()
 
 set(host_flags -Wall -Wextra -Wshadow -Wno-missing-field-initializers -fno-math-errno)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  # GCC 12 reports overlap in plain std::string concatenation (GCC bug 105329).
-  list(APPEND host_flags -Wno-restrict)
+  # GCC 12 reports overlap in plain std::string concatenation (GCC bug 105329), and takes a batch's files for headers.
+  list(APPEND host_flags -Wno-restrict -Wno-subobject-linkage)
 endif()
 if(KEEL_WARNINGS_AS_ERRORS)
   list(APPEND host_flags -Werror)
@@ -28,7 +33,7 @@ endif()
 # -O2 builds a third faster than -O3, and the hot loops are vectorised by hand.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 if(KEEL_SANITIZE)
-  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1")
+  set(CMAKE_CXX_FLAGS_RELEASE "-O0 -g1") # optimising instrumented code doubles the build's time
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
   list(APPEND host_flags ${sanitizers})
   add_link_options(${sanitizers})
@@ -42,4 +47,11 @@ function(keel_library name)
   add_library(keel_${name} STATIC ${arg_SOURCES})
   target_include_directories(keel_${name} PUBLIC ${PROJECT_SOURCE_DIR}/lib)
   target_link_libraries(keel_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+endfunction()
+
+# For a target whose arithmetic would take too long unoptimised.
+function(keel_optimise_when_sanitized target)
+  if(KEEL_SANITIZE)
+    target_compile_options(${target} PRIVATE -O1)
+  endif()
 endfunction()

@@ -36,7 +36,7 @@ check_mypy() { mypy --cache-dir "$cache/mypy"; }
 # The stand-in for Gloo is compiled only where Gloo is absent, so a second configuration supplies its command.
 check_tidy() {
   configure test build > /dev/null &&
-    cmake --fresh -S . -B build/minimal -G Ninja -DKEEL_CUDA=OFF -DKEEL_GLOO=OFF > /dev/null &&
+    cmake --fresh -S . -B build/minimal -G Ninja -DKEEL_CUDA=OFF -DKEEL_GLOO=OFF -DCMAKE_UNITY_BUILD=OFF > /dev/null &&
     python scripts/tidy.py --cache "$cache/tidy" build build/minimal
 }
 

@@ -15,16 +15,16 @@ if [[ ${CI:-} == true ]] && ! find_nvcc > /dev/null; then set_up_cuda; fi
 # Tests that a build leaves out never pass unnoticed.
 gaps=()
 expect_tests() {
-  if grep -qF "/tests/$1" build/compile_commands.json; then return; fi
+  if grep -qF "$1" build/tests/features.txt; then return; fi
   [[ ${CI:-} != true ]] || die "$2"
   gaps+=("$2")
   warn "$2"
 }
 
 build test build "$@"
-expect_tests cuda_sim/ "THE CUDA SIMULATOR'S TESTS WERE NOT BUILT: they need a CUDA Toolkit; CI=true installs one"
-expect_tests comm/gloo_test.cpp "THE COLLECTIVES' TESTS WERE NOT BUILT: they need Gloo (libgloo-dev)"
-expect_tests cuda_sim/nccl.cpp "THE TESTS OF SEVERAL GPUS WERE NOT BUILT: they need nccl.h (set NCCL_HOME)"
+expect_tests cuda_sim "THE CUDA SIMULATOR'S TESTS WERE NOT BUILT: they need a CUDA Toolkit; CI=true installs one"
+expect_tests gloo "THE COLLECTIVES' TESTS WERE NOT BUILT: they need Gloo (libgloo-dev)"
+expect_tests nccl "THE TESTS OF SEVERAL GPUS WERE NOT BUILT: they need nccl.h (set NCCL_HOME)"
 ctest --preset test --parallel "$(nproc)"
 KEEL_BUILD_DIR=build python -m pytest tests/e2e --numprocesses=auto --maxprocesses=4
 

@@ -9,6 +9,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -25,7 +26,7 @@ class Unit:
     source: Path
     folder: Path
     compiler: str
-    flags: list[str]
+    flags: tuple[str, ...]
 
 
 def output_of(*command: str | Path, folder: Path = ROOT) -> str:
@@ -33,21 +34,23 @@ def output_of(*command: str | Path, folder: Path = ROOT) -> str:
 
 
 def read_units(build_folders: list[Path]) -> dict[Path, Unit]:
-    """Where a source is compiled more than once, the first command serves."""
+    """By source. A unity file stands for all that it includes, and of several commands the first serves."""
     units: dict[Path, Unit] = {}
     for build in build_folders:
         for entry in json.loads((build / "compile_commands.json").read_text()):
             compiler, *words = shlex.split(entry["command"])
             # Warnings are the compiler's business, and clang's are not GCC's.
-            flags = [word for word in words[: words.index("-o")] if not word.startswith("-W")]
+            flags = tuple(word for word in words[: words.index("-o")] if not word.startswith("-W"))
             source = Path(entry["file"]).resolve()
-            units.setdefault(source, Unit(source, Path(entry["directory"]), compiler, flags))
+            batch = re.findall(r'#include "(.*)"', source.read_text()) if source.parent.name == "Unity" else [source]
+            for member in batch:
+                units.setdefault(Path(member).resolve(), Unit(source, Path(entry["directory"]), compiler, flags))
     return units
 
 
 @functools.cache
 def digest_of(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()
+    return hashlib.sha256(file.read_bytes().replace(bytes(ROOT), b"")).hexdigest()
 
 
 def key_of(unit: Unit, version: str) -> str:
@@ -92,8 +95,12 @@ def main() -> int:
     version = output_of(CLANG_TIDY, "--version").splitlines()[0]
     arguments.cache.mkdir(parents=True, exist_ok=True)
     built = [name for name in names if name not in unbuilt]
+    distinct = list(dict.fromkeys(units[ROOT / name] for name in built))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        verdicts = list(pool.map(lambda name: is_clean(units[ROOT / name], version, arguments.cache), built))
+        clean = dict(
+            zip(distinct, pool.map(lambda unit: is_clean(unit, version, arguments.cache), distinct), strict=True)
+        )
+    verdicts = [clean[units[ROOT / name]] for name in built]
 
     print(f"clang-tidy: {sum(verdicts)} of {len(names)} sources are clean")
     return 0 if names and sum(verdicts) == len(names) else 1

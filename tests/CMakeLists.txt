@@ -20,3 +20,12 @@ if(TARGET keel_cuda_sim)
   set_target_properties(keel-sim PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
   target_link_libraries(keel-sim PRIVATE keel_app keel_train keel_nccl_sim keel_cuda_sim)
 endif()
+
+# So that the scripts can say what a build leaves untested.
+set(features)
+foreach(target Gloo::gloo keel_cuda_sim keel_nccl_host)
+  if(TARGET ${target})
+    list(APPEND features ${target})
+  endif()
+endforeach()
+file(WRITE ${PROJECT_BINARY_DIR}/tests/features.txt "${features}\n")

@@ -13,5 +13,7 @@ keel_library(cpu
   PRIVATE hwy::hwy oneDNN::dnnl OpenMP::OpenMP_CXX)
 # Kernels fuse a multiply and an add only where they say so: softmax needs its products rounded.
 target_compile_options(keel_cpu PRIVATE -ffp-contract=off)
+set_target_properties(keel_cpu PROPERTIES UNITY_BUILD OFF) # Highway includes kernels.cpp again and again
+keel_optimise_when_sanitized(keel_cpu)
 
 add_subdirectory(cuda)

@@ -10,6 +10,7 @@ set(simulator blas.cpp instructions.cpp memory.cpp runtime.cpp threads.cpp)
 add_library(keel_cuda_sim STATIC ${simulator} ${kernels})
 target_include_directories(keel_cuda_sim PUBLIC include ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(keel_cuda_sim PUBLIC keel_backend CUDA::headers PRIVATE keel_cuda_host Boost::context)
+keel_optimise_when_sanitized(keel_cuda_sim)
 # Kernels read vectors through other types, as nvcc allows, and round each product that they ask to have rounded.
 set_source_files_properties(${kernels} PROPERTIES
   LANGUAGE CXX

@@ -44,8 +44,8 @@ def json_lines(path):
 
 
 def require_collectives(device="cpu"):
-    source, library = ("comm/nccl.cpp", "NCCL") if device == "cuda" else ("comm/gloo.cpp", "Gloo")
-    if f"/lib/{source}" not in (BUILD / "compile_commands.json").read_text():
+    library = "nccl" if device == "cuda" else "gloo"
+    if library not in (BUILD / "tests" / "features.txt").read_text():
         pytest.skip(f"several ranks are NOT tested: this build has no {library}")
 
 

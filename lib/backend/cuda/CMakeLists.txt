@@ -22,7 +22,7 @@ endif()
 add_library(keel_cuda_kernels OBJECT ${kernels})
 target_link_libraries(keel_cuda_kernels PRIVATE keel_backend)
 # clang-tidy cannot read nvcc's commands, and uses the simulator's.
-set_target_properties(keel_cuda_kernels PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+set_target_properties(keel_cuda_kernels PROPERTIES EXPORT_COMPILE_COMMANDS OFF UNITY_BUILD OFF)
 target_compile_options(keel_cuda_kernels PRIVATE -Xptxas=-warn-spills,-warn-lmem-usage)
 if(KEEL_TESTS)
   # A register spill in any kernel, on any architecture, fails the build.
