@@ -31,8 +31,7 @@ HWY_INLINE void multiply_strip(const TileProduct& product, int64_t first_row) {
     const float* b = product.b + col;
     Vec sums[2 * Rows];
 #pragma GCC unroll 12
-    for (int i = 0; i < 2 * Rows; ++i)
-      sums[i] = product.accumulate ? load(out + i / 2 * cols + i % 2 * kLanes) : splat(0);
+    for (int i = 0; i < 2 * Rows; ++i) sums[i] = splat(0);
     for (int64_t k = 0; k < product.depth; ++k, a += product.a.depth_step, b += cols) {
       const Vec left = load(b);
       const Vec right = load(b + kLanes);
@@ -43,8 +42,12 @@ HWY_INLINE void multiply_strip(const TileProduct& product, int64_t first_row) {
         sums[2 * row + 1] = hn::MulAdd(factor, right, sums[2 * row + 1]);
       }
     }
+    // Added last: one running sum over thousands of keys would lose digits that delta needs.
 #pragma GCC unroll 12
-    for (int i = 0; i < 2 * Rows; ++i) store(sums[i], out + i / 2 * cols + i % 2 * kLanes);
+    for (int i = 0; i < 2 * Rows; ++i) {
+      float* to = out + i / 2 * cols + i % 2 * kLanes;
+      store(product.accumulate ? load(to) + sums[i] : sums[i], to);
+    }
   }
 }
 

@@ -89,6 +89,7 @@ KEEL_DEVICE void add_weighted_rows(Patch (&sums)[kSlices], const Patch& weights,
     fill(tiles.right, other, slice * kTile);
     __syncthreads();
     if (slice * kTile + slice_col() >= other.size) continue;
+    Patch part = {};  // one running sum over thousands of keys would lose digits that delta needs
 #pragma unroll 1
     for (int row = 0; row < kTile; row += 4) {
       Floats<kEach> rights[4];
@@ -98,9 +99,11 @@ KEEL_DEVICE void add_weighted_rows(Patch (&sums)[kSlices], const Patch& weights,
       for (int i = 0; i < kEach; ++i) {
         const Floats<4> left = load<4>(&tiles.left[own_row(i)][row]);
 #pragma unroll
-        for (int k = 0; k < 4; ++k) sums[slice][i] += rights[k] * left[k];
+        for (int k = 0; k < 4; ++k) part[i] += rights[k] * left[k];
       }
     }
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) sums[slice][i] += part[i];
   }
 }
 
