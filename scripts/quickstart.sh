@@ -51,7 +51,7 @@ if [[ -z $text ]]; then
   print_default_text > "$text"
 fi
 # An absolute path is never read as YAML. Only ${ means something in it, and $${ is its escape.
-build/bin/keel train configs/tiny.yaml "data.train=${text//\$\{/\$\$\{}" "run.dir=$run" "${overrides[@]}"
+build/bin/keel train configs/tiny.yaml "data.train=${text//\$\{/\$\$\{}" "run.dir=$run" train.steps=1250 "${overrides[@]}"
 
 cat << END
 
