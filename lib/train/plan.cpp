@@ -32,7 +32,7 @@ DType precision_on(const DeviceInfo& device, std::optional<DType> asked) {
   return asked.value_or(gpu && has_bf16 ? DType::bf16 : DType::fp32);
 }
 
-// docs/memory.md gives the measurements behind these figures.
+// docs/memory.md sets these figures against measurements.
 int64_t host_estimate(const Settings& settings, const DeviceInfo& device, int64_t micro_batch_size, int ranks) {
   const int64_t program = device.kind == DeviceKind::cpu ? (40 + 4 * int64_t{device.threads}) << 20 : 1 << 30;
   const int64_t collectives = ranks > 1 ? 16 << 20 : 0;

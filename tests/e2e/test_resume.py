@@ -73,7 +73,7 @@ def test_a_changed_recipe_is_refused_unless_allowed(keel):
 
 
 def test_after_a_kill_abandoned_lines_are_set_aside(keel):
-    settings = {"train.steps": 10**6, "checkpoint.every": 1000, "run.stop_at_step": 3}
+    settings = {"train.steps": 10**6, "checkpoint.every": "1h", "run.stop_at_step": 3}
     run = keel.train("run", settings)
     process = keel.start(keel.training("run", settings | {"run.stop_at_step": None}))
     run.wait_for_step(6)

@@ -39,7 +39,7 @@ std::unique_ptr<Backend> open(int threads, Vectors vectors) {
 }
 
 // GNU's idle threads spin for milliseconds. Where any other program wants a core, they then hold up the thread that
-// they wait for, and a step takes eight times as long.
+// they wait for, and a step takes seven times as long.
 void shorten_idle_spinning(char** argv) {
   if (std::getenv("GOMP_SPINCOUNT") != nullptr || std::getenv("OMP_WAIT_POLICY") != nullptr) return;
   std::error_code error;
